@@ -1,0 +1,89 @@
+//! Size classes: sixteen to each doubling, in steps of at least 64 bytes and at most 2 MiB.
+
+use super::PAGE;
+
+const MIN_SHIFT: u32 = 6;
+const MAX_SHIFT: u32 = 21;
+
+/// A block size. Classes are numbered from 0 in order of size.
+///
+/// Rounding to a class never lowers the largest power of two that divides a size, and a block is
+/// aligned to that power, up to a page. All alignment promises follow from these two facts.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) struct Class(u32);
+
+impl Class {
+    /// The largest size that has a class: more than any address space in use can map.
+    pub(crate) const MAX_BYTES: usize = 1 << 47;
+    /// Every class of 64 KiB or more is a whole number of pages, so slabs serve none past here.
+    pub(super) const SLABBED: usize = 112;
+
+    /// The smallest class that holds `bytes`. Zero and sizes past [`Self::MAX_BYTES`] have none.
+    #[inline]
+    pub(crate) fn of(bytes: usize) -> Option<Class> {
+        let last = bytes.wrapping_sub(1);
+        if last >= Self::MAX_BYTES {
+            return None;
+        }
+        let shift = ((last | 1024).ilog2() - 4).min(MAX_SHIFT);
+        Some(Class(16 * (shift - MIN_SHIFT) + (last >> shift) as u32))
+    }
+
+    #[inline]
+    pub(crate) fn from_index(index: usize) -> Class {
+        Class(index as u32)
+    }
+
+    #[inline]
+    pub(crate) fn index(self) -> usize {
+        self.0 as usize
+    }
+
+    #[inline]
+    pub(crate) fn size(self) -> usize {
+        let doublings = (self.0 / 16).clamp(1, MAX_SHIFT - MIN_SHIFT + 1) - 1;
+        ((self.0 - 16 * doublings + 1) as usize) << (doublings + MIN_SHIFT)
+    }
+
+    /// The shortest run that can serve this class.
+    pub(crate) fn span(self) -> usize {
+        self.size().next_multiple_of(PAGE)
+    }
+
+    /// The fewest blocks that fill whole pages exactly, at most 64. With 1, a block is a run.
+    #[inline]
+    pub(super) fn slots(self) -> usize {
+        PAGE >> self.size().trailing_zeros().min(PAGE.ilog2())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::{GIB, KIB, MIB};
+
+    #[test]
+    fn every_boundary_rounds_as_promised() {
+        let mut previous = 0;
+        for index in 0..Class::of(8 * GIB).unwrap().index() {
+            let class = Class::from_index(index);
+            let (least, size) = (previous + 1, class.size());
+            assert_eq!((Class::of(least), Class::of(size)), (Some(class), Some(class)));
+            assert!(size - least < 2 * MIB);
+            assert!(least <= KIB || size - least <= least / 16, "{least} became {size}");
+            assert_eq!(size % if size >= 4 * KIB { 256 } else { 64 }, 0);
+            assert!(previous / PAGE == size / PAGE || size % PAGE == 0);
+            assert_eq!(class.slots() * size % PAGE, 0);
+            assert!(class.slots() == 1 || (index < Class::SLABBED && class.slots() <= 64));
+            assert_eq!(class.slots() == 1, size == class.span());
+            previous = size;
+        }
+    }
+
+    #[test]
+    fn zero_and_absurd_sizes_have_no_class() {
+        assert_eq!(Class::of(0), None);
+        assert_eq!(Class::of(Class::MAX_BYTES + 1), None);
+        assert_eq!(Class::of(Class::MAX_BYTES).map(Class::size), Some(Class::MAX_BYTES));
+    }
+}

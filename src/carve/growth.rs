@@ -1,0 +1,134 @@
+//! Deciding what to take from the source, and what to trade for it, when no free run fits.
+
+use std::ops::Range;
+
+use super::{Class, Heap, PAGE, runs::State};
+use crate::MIB;
+
+/// The pool grows by this fraction of what it has. Doubling pins less often but overshoots.
+const GROWTH_DIVISOR: usize = 8;
+/// Pinning this much stalls the process for about 0.1 s; no more is pinned unasked.
+const MAX_STEP: usize = 256 * MIB;
+
+/// How a source's memory is laid out.
+#[derive(Clone, Copy, Debug)]
+pub(crate) enum Layout {
+    /// Unrelated chunks, which no block may span. The pool asks for `step` bytes or more.
+    Chunks { step: usize },
+    /// Equal pieces mapped into one range of addresses, where runs merge across pieces.
+    Pieces { base: usize, len: usize, piece: usize },
+}
+
+impl Layout {
+    /// Every chunk is a multiple of this.
+    pub(crate) fn granule(self) -> usize {
+        match self {
+            Layout::Chunks { .. } => PAGE,
+            Layout::Pieces { piece, .. } => piece,
+        }
+    }
+}
+
+#[derive(Debug, PartialEq, Eq)]
+pub(crate) enum Addition {
+    /// One chunk of `wanted` bytes, or of as few as `least` if the source has no more.
+    Chunk { wanted: usize, least: usize },
+    /// A piece of `len` bytes at each of these addresses.
+    Pieces { at: Vec<usize>, len: usize },
+}
+
+/// Release `traded`, then add. Carried out in that order, it never passes the limit.
+#[derive(Debug)]
+pub(crate) struct Plan {
+    pub(crate) traded: Vec<Range<usize>>,
+    pub(crate) addition: Addition,
+}
+
+impl Heap {
+    /// How to make room for a block of `class` without holding more than `limit` bytes.
+    pub(crate) fn plan(&self, class: Class, limit: usize) -> Option<Plan> {
+        let room = limit - self.reserved();
+        match self.layout {
+            Layout::Chunks { step } => self.plan_chunk(class, step, room),
+            Layout::Pieces { piece, .. } => self.plan_pieces(class.span(), piece, room),
+        }
+    }
+
+    /// How to add `bytes`, rounded up but within `limit`, as one range to an empty heap.
+    pub(crate) fn plan_reserve(&self, bytes: usize, limit: usize) -> Option<Addition> {
+        // Rounded as a lease is, so that a lease of the same size fits.
+        let class = Class::of(bytes.min(limit))?;
+        let bytes = class.size().next_multiple_of(self.layout.granule()).min(limit);
+        Some(match self.layout {
+            Layout::Chunks { .. } => Addition::Chunk { wanted: bytes, least: bytes },
+            Layout::Pieces { base, piece, .. } => {
+                Addition::Pieces { at: (base..base + bytes).step_by(piece).collect(), len: piece }
+            }
+        })
+    }
+
+    fn plan_chunk(&self, class: Class, step: usize, room: usize) -> Option<Plan> {
+        let least = class.span();
+        let free = self.free_chunks();
+        // A request that has just outgrown a free chunk will probably grow again. Without
+        // headroom, each step of a rising size would pin a chunk that the next cannot use.
+        let outgrown = free.last().map_or(0, |chunk| (2 * chunk.len()).min(least + MAX_STEP));
+        let (traded, room) = trade(free, least, room)?;
+        let step = (self.reserved() / GROWTH_DIVISOR).clamp(step, MAX_STEP);
+        // Whole requests, so that more of the same leave no unusable tail.
+        let unit = class.slots() * class.size();
+        let wanted = (step.min(room) / unit * unit).max(outgrown.min(room)).max(least);
+        Some(Plan { traded, addition: Addition::Chunk { wanted, least } })
+    }
+
+    fn plan_pieces(&self, len: usize, piece: usize, room: usize) -> Option<Plan> {
+        let windows = self.runs.holes().filter_map(|hole| self.window(hole, len, piece));
+        let mut windows: Vec<_> = windows.collect();
+        windows.sort_by_key(|(_, missing)| missing.len());
+        let free = self.free_chunks();
+        windows.into_iter().find_map(|(window, at)| {
+            let outside = free.iter().filter(|chunk| !overlap(chunk, &window)).cloned();
+            let (traded, _) = trade(outside, at.len() * piece, room)?;
+            Some(Plan { traded, addition: Addition::Pieces { at, len: piece } })
+        })
+    }
+
+    /// `len` bytes with nothing taken in them, from the free run before `hole` or else from the
+    /// hole, and the pieces that they lack.
+    fn window(&self, hole: u32, len: usize, piece: usize) -> Option<(Range<usize>, Vec<usize>)> {
+        let free_before =
+            self.runs.before(hole).filter(|&id| self.runs.get(id).state == State::Free);
+        let first = free_before.unwrap_or(hole);
+        let start = self.runs.get(first).addr;
+        let end = start + len;
+        let mut missing = Vec::new();
+        for run in self.runs.onwards(first).take_while(|run| run.state != State::Taken) {
+            if run.state == State::Hole {
+                missing.extend((run.addr..run.range().end.min(end)).step_by(piece));
+            }
+            if run.range().end >= end {
+                return Some((start..end, missing));
+            }
+        }
+        None
+    }
+}
+
+/// The first of `free` whose release raises `room` to `needed`, and the room that they leave.
+fn trade(
+    free: impl IntoIterator<Item = Range<usize>>,
+    needed: usize,
+    mut room: usize,
+) -> Option<(Vec<Range<usize>>, usize)> {
+    let (mut free, mut traded) = (free.into_iter(), Vec::new());
+    while room < needed {
+        let chunk = free.next()?;
+        room += chunk.len();
+        traded.push(chunk);
+    }
+    Some((traded, room))
+}
+
+fn overlap(a: &Range<usize>, b: &Range<usize>) -> bool {
+    a.start < b.end && b.start < a.end
+}

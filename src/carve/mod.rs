@@ -1,0 +1,24 @@
+//! Carving chunks into blocks: safe code over addresses and ids that never touches the memory.
+//!
+//! - A **chunk** is one range from a source.
+//! - A **run** is a range of whole pages in a chunk. Runs split and merge.
+//! - A **slab** is a run cut into equal slots.
+//! - A **block** is what a lease holds: one run, or one slot.
+
+#![forbid(unsafe_code)]
+
+mod class;
+mod growth;
+mod heap;
+mod runs;
+mod slabs;
+
+pub(crate) use class::Class;
+pub(crate) use growth::{Addition, Layout};
+pub(crate) use heap::{Block, Heap, Leaving};
+
+/// The unit of runs, and the alignment that `O_DIRECT` needs.
+pub(crate) const PAGE: usize = 4096;
+
+/// The end of a linked list of ids.
+const NONE: u32 = u32::MAX;

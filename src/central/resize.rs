@@ -1,0 +1,194 @@
+//! Going to the source: growing, trading, trimming and tearing down. One thread does so at a
+//! time, and holds no lock meanwhile.
+
+use std::{ops::Range, time::Instant};
+
+use super::{Central, Guard, Tier};
+use crate::{
+    Error, Result,
+    carve::{Addition, Leaving, PAGE},
+    sync,
+};
+
+impl<T: Tier> Central<T> {
+    /// Takes the reserve, and starts the clock for idle memory.
+    pub(crate) fn start(&self, reserve: usize) -> Result<()> {
+        let addition = self.lock().heap.plan_reserve(reserve, self.limit);
+        if let Some(addition) = addition {
+            self.add(&addition, |addr, len| self.lock().add_chunk(addr, len))?;
+        }
+        match self.idle {
+            Some(_) => self.start_helper(&mut self.lock()).map_err(|cause| Error::Thread { cause }),
+            None => Ok(()),
+        }
+    }
+
+    /// Grows for the request that the queue has just picked.
+    pub(super) fn grow(&self, mut state: Guard<'_, T>) {
+        let ticket = state.queue.grower.expect("the caller has checked");
+        let class = state.queue.requests[&ticket].class;
+        let plan = state.heap.plan(class, self.limit).expect("the grower has a plan");
+        let traded = state.heap.withdraw(&plan.traded);
+        state.resizing = true;
+        self.settle(state);
+
+        // New memory enters the heap in one step with serving the queue, so that the request it
+        // was meant for gets it.
+        let mut added = Vec::new();
+        let mut add = |addition: &Addition| self.add(addition, |addr, len| added.push((addr, len)));
+        let mut result = self.release(traded).and_then(|_| add(&plan.addition));
+        if let (Err(Error::OutOfMemory { .. }), Addition::Chunk { .. }) = (&result, &plan.addition)
+        {
+            // The system's limit is lower than ours. Trade as at our own.
+            T::collect(self, true);
+            let mut state = self.lock();
+            let (free, served) =
+                (state.heap.free_chunks(), !state.queue.requests.contains_key(&ticket));
+            let traded = if served { Vec::new() } else { state.heap.withdraw(&free) };
+            drop(state);
+            if !traded.is_empty() {
+                result = (self.release(traded).and_then(|_| self.with_source(|s| s.settle())))
+                    .and_then(|()| add(&plan.addition));
+            }
+        }
+
+        let mut state = self.lock();
+        added.into_iter().for_each(|(addr, len)| state.add_chunk(addr, len));
+        if let Err(mut error) = result {
+            if let Error::OutOfMemory { reserved, .. } = &mut error {
+                *reserved = state.heap.reserved();
+            }
+            state.queue.note_failure(ticket, error);
+        }
+        self.end_resize(state);
+        self.gather();
+    }
+
+    fn add(&self, addition: &Addition, mut added: impl FnMut(usize, usize)) -> Result<()> {
+        match *addition {
+            Addition::Pieces { ref at, len } => {
+                at.iter().try_for_each(|&at| self.pin(Some(at), len).map(|addr| added(addr, len)))
+            }
+            Addition::Chunk { mut wanted, least } => loop {
+                match self.pin(None, wanted) {
+                    Err(Error::OutOfMemory { .. }) if wanted > least => {
+                        wanted = (wanted / 2 / least * least).max(least);
+                        debug_assert!(wanted.is_multiple_of(PAGE));
+                    }
+                    result => return result.map(|addr| added(addr, wanted)),
+                }
+            },
+        }
+    }
+
+    fn pin(&self, at: Option<usize>, bytes: usize) -> Result<usize> {
+        let started = Instant::now();
+        let result = self.with_source(|source| source.acquire(at, bytes));
+        let took = started.elapsed();
+        match &result {
+            Ok(_) => tracing::debug!(bytes, ?took, "grew the pool"),
+            Err(error) => tracing::debug!(bytes, %error, "could not grow the pool"),
+        }
+        let stats = &mut self.lock().stats;
+        stats.pin_calls += 1;
+        stats.pin_time += took;
+        result
+    }
+
+    /// Gives chunks back, all that can be. Returns their bytes, or the first failure.
+    fn release(&self, chunks: Vec<Leaving>) -> Result<usize> {
+        let mut released = Ok(0);
+        for chunk in chunks {
+            let bytes = chunk.range.len();
+            // SAFETY: the heap withdraws only chunks with no block taken, and carves them no more.
+            match self.with_source(|source| unsafe { source.release(chunk.range.clone()) }) {
+                Ok(()) => {
+                    tracing::debug!(bytes, "gave back a chunk");
+                    self.lock().heap.remove_chunk(chunk);
+                    released = released.map(|total| total + bytes);
+                }
+                Err(error) => {
+                    tracing::warn!(bytes, %error, "could not give back a chunk; it is written off");
+                    let mut state = self.lock();
+                    state.heap.write_off(chunk);
+                    state.stats.written_off += bytes;
+                    released = released.and(Err(error));
+                }
+            }
+        }
+        released
+    }
+
+    /// Gives back free chunks, largest first, until at most `target` bytes are reserved.
+    pub(crate) fn trim_to(&self, target: usize) -> Result<usize> {
+        self.process.check()?;
+        self.shrink(|free, mut reserved| {
+            let mut chosen = Vec::new();
+            while reserved > target && !free.is_empty() {
+                // The smallest chunk that is enough, or else the largest.
+                let enough = free.iter().position(|chunk| chunk.len() >= reserved - target);
+                let chunk = free.remove(enough.unwrap_or(free.len() - 1));
+                reserved -= chunk.len();
+                chosen.push(chunk);
+            }
+            chosen
+        })
+    }
+
+    /// Takes all that the tier holds, and gives back the free chunks that `choose` picks. It is
+    /// shown them, shortest first, and the bytes reserved.
+    pub(super) fn shrink(
+        &self,
+        choose: impl FnOnce(&mut Vec<Range<usize>>, usize) -> Vec<Range<usize>>,
+    ) -> Result<usize> {
+        T::collect(self, true);
+        let mut state = self.lock();
+        while state.resizing {
+            state = sync::wait(&self.changed, state, None);
+        }
+        self.close_gate(&mut state);
+        state.serve();
+        let chosen = choose(&mut state.heap.free_chunks(), state.heap.reserved());
+        let leaving = state.heap.withdraw(&chosen);
+        state.resizing = !leaving.is_empty();
+        self.settle(state);
+        if leaving.is_empty() {
+            return Ok(0);
+        }
+        let released = self.release(leaving);
+        let settled = self.with_source(|source| source.settle());
+        self.end_resize(self.lock());
+        settled.and(released)
+    }
+
+    fn end_resize(&self, mut state: Guard<'_, T>) {
+        state.resizing = false;
+        self.changed.notify_all();
+        self.settle(state);
+    }
+
+    /// Gives back all that can be. The last owner calls this, once no block can still come back.
+    pub(crate) fn tear_down(&self) {
+        if !self.stop_helper() {
+            return;
+        }
+        if let Err(error) = self.trim_to(0) {
+            tracing::warn!(%error, "could not give back all memory when the pool was dropped");
+        }
+        let source = self.source.write().take();
+        let leaked = self.lock().heap.reserved();
+        if leaked > 0 {
+            tracing::warn!(leaked, "the GPU may still use some of the pool's memory, so it leaks");
+            // With it goes its context, whose destruction would free that memory.
+            std::mem::forget(source);
+        }
+    }
+}
+
+impl<T: Tier> super::State<T> {
+    fn add_chunk(&mut self, addr: usize, len: usize) {
+        self.heap.add_chunk(addr, len);
+        self.stats.peak_reserved = self.stats.peak_reserved.max(self.heap.reserved());
+        debug_assert!(self.heap.reserved() <= self.stats.limit);
+    }
+}

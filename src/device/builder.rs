@@ -1,0 +1,74 @@
+//! Building a device pool.
+
+use std::{sync::Arc, time::Duration};
+
+use cudarc::driver::CudaContext;
+
+use super::{
+    Core, DevicePool,
+    chunks::{DeviceChunks, Pending},
+    claim::Owner,
+    fence::Recorder,
+    tier::Device,
+};
+use crate::{
+    Error, Result,
+    central::Limits,
+    driver::{
+        self, Attribute,
+        memory::{self, MemoryPool},
+    },
+};
+
+/// The settings of a [`DevicePool`], from [`DevicePool::builder`].
+#[derive(Clone, Debug, Default)]
+#[must_use]
+pub struct DeviceBuilder {
+    limit: Option<usize>,
+    reserve: usize,
+    idle: Option<Duration>,
+}
+
+impl DeviceBuilder {
+    /// The most bytes that the pool may ever take. The default is all of the device's memory.
+    pub fn limit(self, bytes: usize) -> DeviceBuilder {
+        DeviceBuilder { limit: Some(bytes), ..self }
+    }
+
+    /// Bytes to allocate at once, as one range. The default is none.
+    pub fn reserve(self, bytes: usize) -> DeviceBuilder {
+        DeviceBuilder { reserve: bytes, ..self }
+    }
+
+    /// Gives back free chunks that have not been needed for this long, within twice that time.
+    /// It is off by default.
+    pub fn release_idle_after(self, idle: Duration) -> DeviceBuilder {
+        DeviceBuilder { idle: Some(idle), ..self }
+    }
+
+    /// Builds the pool, for streams of this context.
+    ///
+    /// # Errors
+    ///
+    /// [`Error::Config`] for a bad setting, [`Error::Unsupported`] on a device without memory
+    /// pools, and [`Error::OutOfMemory`] if the reserve cannot be allocated.
+    pub fn build(self, context: &Arc<CudaContext>) -> Result<DevicePool> {
+        driver::check_process()?;
+        let limit = self.limit.map_or_else(|| memory::device_total(context), Ok)?;
+        let limits = Limits { limit, reserve: self.reserve, idle: self.idle }.check()?;
+        if driver::attribute(context, Attribute::MemoryPools)? == 0 {
+            return Err(Error::unsupported(format!(
+                "device {} has no stream-ordered memory pools; upload into cudarc's own slices",
+                context.ordinal()
+            )));
+        }
+        let (pool, recorder) = (MemoryPool::new(context)?, Recorder::new(context)?);
+        let pending = Arc::new(Pending::default());
+        let tier = Device::new(&pending, &recorder);
+        let chunks = DeviceChunks { pool, pending, recorder: Arc::clone(&recorder) };
+        let pool =
+            DevicePool::around(Owner { core: Core::new(Box::new(chunks), limits, tier), recorder });
+        pool.core().start(limits.reserve)?;
+        Ok(pool)
+    }
+}

@@ -1,0 +1,159 @@
+//! Fences, and the means to have cudarc record them whether or not it is tracking.
+
+use std::{
+    mem::{self, ManuallyDrop},
+    sync::Arc,
+};
+
+use crossbeam::queue::SegQueue;
+use cudarc::driver::{CudaContext, CudaEvent, CudaStream, SyncOnDrop};
+use parking_lot::Mutex;
+
+use crate::driver::{self, EventRef, Fault, Kept, Scope, StreamId};
+
+/// A second cudarc object for the pool's context.
+///
+/// cudarc's `DevicePtr` ends a use by dropping a `SyncOnDrop`, which records an event only if its
+/// stream's context object is tracking, has a created stream, and has no parked error. This object
+/// is always so, whatever the program does to its own. Guards record through it.
+pub(super) struct Recorder {
+    twin: ManuallyDrop<Arc<CudaContext>>,
+    /// Keeps the twin tracking. Chunks are allocated and freed on it.
+    stream: ManuallyDrop<Arc<CudaStream>>,
+    spare: SegQueue<CudaEvent>,
+    /// How many errors have been found parked in the twin, and the latest.
+    failures: Mutex<(u32, Option<Fault>)>,
+    pub(super) context: Kept<CudaContext>,
+}
+
+/// The twin would destroy the context when dropped, and it does not own it.
+fn dissolve(twin: Arc<CudaContext>) {
+    mem::forget(Arc::try_unwrap(twin));
+}
+
+impl Recorder {
+    pub(super) fn new(context: &Arc<CudaContext>) -> Result<Arc<Recorder>, Fault> {
+        let _scope = Scope::relaxed(context)?;
+        // SAFETY: the handles are valid while `context` is kept, and the twin is never dropped.
+        let twin = unsafe {
+            CudaContext::from_raw_context(context.ordinal(), context.cu_device(), context.cu_ctx())
+        };
+        let twin = twin.map_err(|error| Fault::of("cuDeviceGetAttribute", error))?;
+        // SAFETY: the twin has no slices to leave untracked. With tracking on, its first stream
+        // would wait for the whole context.
+        let stream = unsafe {
+            twin.disable_event_tracking();
+            let stream = twin.new_stream();
+            twin.enable_event_tracking();
+            stream
+        };
+        match stream {
+            Ok(stream) => Ok(Arc::new(Recorder {
+                twin: ManuallyDrop::new(twin),
+                stream: ManuallyDrop::new(stream),
+                spare: SegQueue::new(),
+                failures: Mutex::default(),
+                context: Kept::new(context),
+            })),
+            Err(error) => {
+                dissolve(twin);
+                Err(Fault::of("cuStreamCreate", error))
+            }
+        }
+    }
+
+    pub(super) fn stream(&self) -> &CudaStream {
+        &self.stream
+    }
+
+    /// A count that rises whenever a guard may have failed to record, and the latest cause.
+    pub(super) fn failures(&self) -> (u32, Option<Fault>) {
+        let mut failures = self.failures.lock();
+        if let Err(error) = self.twin.check_err() {
+            *failures = (failures.0 + 1, Some(Fault::of("cuEventRecord", error)));
+        }
+        *failures
+    }
+
+    /// A fence for `stream`, of this context, that has not been recorded yet.
+    pub(super) fn fence(
+        self: &Arc<Self>,
+        stream: &CudaStream,
+        id: StreamId,
+    ) -> Result<Arc<Fence>, Fault> {
+        let event = match self.spare.pop() {
+            Some(event) => event,
+            None => {
+                let (_scope, mut failures) = (Scope::relaxed(&self.context)?, self.failures.lock());
+                self.twin.new_event(None).map_err(|error| {
+                    // This may be a guard's parked error, which the call has taken.
+                    let fault = Fault::of("cuEventCreate", error);
+                    *failures = (failures.0 + 1, Some(fault));
+                    fault
+                })?
+            }
+        };
+        // SAFETY: the stream is of this context. The alias is used only in `Fence::guard`, while
+        // the caller borrows a stream with this handle.
+        let alias = unsafe { self.twin.wrap_borrowed_stream(stream.cu_stream()) };
+        let (event, recorder) = (ManuallyDrop::new(event), Arc::clone(self));
+        Ok(Arc::new(Fence { event, stream: id, alias, recorder }))
+    }
+
+    /// A fence after all that is queued on `stream` now. There is none if it is capturing.
+    pub(super) fn mark(self: &Arc<Self>, stream: &CudaStream) -> Result<Option<Arc<Fence>>, Fault> {
+        let Some(id) = StreamId::unless_capturing(stream)? else { return Ok(None) };
+        let fence = self.fence(stream, id)?;
+        fence.event().record(stream, &Scope::enter(&self.context)?)?;
+        // Another thread may have begun a capture just before. The record added nothing to its
+        // graph, but asking about that event would ruin it.
+        Ok(StreamId::unless_capturing(stream)?.map(|_| fence))
+    }
+}
+
+impl Drop for Recorder {
+    fn drop(&mut self) {
+        if driver::check_process().is_err() {
+            return mem::forget(mem::take(&mut self.spare));
+        }
+        let _scope = Scope::relaxed(&self.context);
+        drop(mem::take(&mut self.spare));
+        // SAFETY: neither field is used again.
+        unsafe {
+            ManuallyDrop::drop(&mut self.stream);
+            dissolve(ManuallyDrop::take(&mut self.twin));
+        }
+    }
+}
+
+/// An event that follows some work on one stream.
+pub(super) struct Fence {
+    event: ManuallyDrop<CudaEvent>,
+    pub(super) stream: StreamId,
+    /// That stream, as the twin's. It is declared before the recorder so as to drop first.
+    alias: Arc<CudaStream>,
+    recorder: Arc<Recorder>,
+}
+
+impl Fence {
+    pub(super) fn event(&self) -> EventRef<'_> {
+        EventRef::from(&*self.event)
+    }
+
+    /// Whether the work has ended. If the driver cannot say, it has not.
+    pub(super) fn is_done(&self) -> bool {
+        matches!(self.event().is_done(), Ok(true))
+    }
+
+    /// A guard that records this fence when dropped. `stream` is the fence's own.
+    pub(super) fn guard<'a>(&'a self, _stream: &'a CudaStream) -> SyncOnDrop<'a> {
+        SyncOnDrop::Record(Some((&self.event, &self.alias)))
+    }
+}
+
+impl Drop for Fence {
+    fn drop(&mut self) {
+        // SAFETY: the field is not used again.
+        self.recorder.spare.push(unsafe { ManuallyDrop::take(&mut self.event) });
+    }
+}

@@ -1,0 +1,112 @@
+//! Uploads that end in an ordinary `CudaSlice`, for libraries that must own one.
+
+use std::{fmt, mem, panic, sync::Arc};
+
+use bytemuck::Pod;
+use cudarc::driver::{CudaSlice, CudaStream, DevicePtr, DevicePtrMut, DeviceRepr};
+
+use crate::{
+    Error, Lease, Result,
+    driver::{self, Event, Kept, Scope, StreamId},
+};
+
+/// An upload on its way into a `CudaSlice`, from [`Lease::upload_to_slice`]. Send it to the thread
+/// that will use the data, and call [`into_slice`](Self::into_slice) there.
+pub struct PendingSlice<T> {
+    /// `None` once it has been handed over.
+    slice: Option<CudaSlice<T>>,
+    copied: Event,
+    /// Outlives the slice, whose drop would otherwise change the thread's context.
+    stream: Kept<CudaStream>,
+}
+
+impl<T: Pod + DeviceRepr> Lease<T> {
+    /// Queues a copy into new device memory that cudarc allocates and will free. The host block
+    /// goes back to its pool by itself when the copy ends.
+    ///
+    /// # Errors
+    ///
+    /// As for [`upload`](Self::upload), or want of device memory.
+    pub fn upload_to_slice(self, stream: &Arc<CudaStream>) -> Result<PendingSlice<T>> {
+        let (len, bytes) = (self.len(), size_of_val(&*self));
+        let allocate = || {
+            StreamId::of(stream)?;
+            let (scope, copied) =
+                (Scope::relaxed(stream.context())?, Event::new(stream.context())?);
+            // SAFETY: the copy below sets every element before the slice is handed over.
+            let slice = unsafe { stream.alloc::<T>(len) }.map_err(|error| {
+                driver::Fault::of("cuMemAllocAsync", error)
+                    .allocating("allocating device memory", bytes)
+            })?;
+            Ok::<_, Error>((scope, copied, slice))
+        };
+        let (scope, copied, mut slice) = match allocate() {
+            Ok(allocated) => allocated,
+            Err(error) => return Err(error.with_buffer(self)),
+        };
+        self.upload(&mut slice, stream)?;
+        copied.get().record(stream, &scope)?;
+        Ok(PendingSlice { slice: Some(slice), copied, stream: Kept::new(stream) })
+    }
+}
+
+impl<T: 'static> PendingSlice<T> {
+    /// Makes `stream` wait for the copy, and returns the memory as a slice of that stream. The
+    /// host does not wait. For a per-thread stream, call this on the thread that will use it.
+    ///
+    /// # Errors
+    ///
+    /// [`Error::WrongContext`] or [`Error::Capturing`], with this [in it](Error::take_buffer).
+    pub fn into_slice(mut self, stream: &Arc<CudaStream>) -> Result<CudaSlice<T>> {
+        self.hand_over(stream).map_err(|error| error.with_buffer(self))
+    }
+
+    fn hand_over(&mut self, stream: &Arc<CudaStream>) -> Result<CudaSlice<T>> {
+        driver::same_context(self.stream.context(), stream)?;
+        StreamId::of(stream)?;
+        let scope = Scope::relaxed(stream.context())?;
+        self.copied.get().hold_back(stream, &scope)?;
+        stream.context().check_err()?;
+
+        let own = self.slice.as_ref().expect("handed over once");
+        let (address, len) = (own.device_ptr(stream).0, own.len());
+        // cudarc unwraps the creation of the new slice's events.
+        // SAFETY: the range is one whole allocation, and its old owner is leaked just below.
+        let upgrade = || unsafe { stream.upgrade_device_ptr::<T>(address, len) };
+        let mut slice = panic::catch_unwind(panic::AssertUnwindSafe(upgrade))
+            .map_err(|_| Error::invalid("cudarc could not create the events of a slice"))?;
+        self.slice.take().map(CudaSlice::leak);
+        // If cudarc is tracking, this makes uses on yet other streams wait as well.
+        drop(slice.device_ptr_mut(stream));
+        Ok(slice)
+    }
+}
+
+impl<T> Drop for PendingSlice<T> {
+    fn drop(&mut self) {
+        let Some(slice) = self.slice.take() else { return };
+        // The slice is freed on its stream, and the per-thread one may not be the copy's now.
+        let order = || {
+            StreamId::of(&self.stream)?;
+            let scope = Scope::relaxed(self.stream.context())?;
+            self.copied.get().hold_back(&self.stream, &scope)?;
+            Ok::<_, Error>(scope)
+        };
+        match order() {
+            Ok(_scope) => drop(slice),
+            Err(error) => {
+                if !matches!(error, Error::Forked { .. }) {
+                    tracing::warn!(%error, "an unclaimed upload's device memory leaks");
+                }
+                mem::forget(slice);
+            }
+        }
+    }
+}
+
+impl<T> fmt::Debug for PendingSlice<T> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let len = self.slice.as_ref().map_or(0, CudaSlice::len);
+        f.debug_struct("PendingSlice").field("len", &len).finish_non_exhaustive()
+    }
+}

@@ -1,0 +1,114 @@
+//! The guard that a device pool hands out.
+
+use std::{marker::PhantomData, sync::Arc};
+
+use bytemuck::Pod;
+
+use super::{
+    claim::Claim,
+    uses::Retired,
+    view::{Span, readable, writable},
+};
+use crate::{Error, Result, driver::StreamId, raw::RawTable};
+
+/// Each claim, with the length of its lease in bytes.
+static OUT: RawTable<(Claim, usize)> = RawTable::new();
+
+/// Device memory from a [`DevicePool`](crate::DevicePool), aligned to 256 bytes and to `T`.
+///
+/// Use it on any streams of its context, in any order: each use waits on the device for earlier
+/// conflicting uses, and the block's next owner waits for them all. That holds whether or not
+/// cudarc is tracking events. Dropping it never blocks.
+///
+/// It goes wherever cudarc takes a `DevicePtr` or a `DevicePtrMut`, cuBLAS included. A kernel takes
+/// it through [`read_on`](Self::read_on) or [`write_on`](Self::write_on).
+///
+/// # Graphs
+///
+/// A use on a capturing stream first waits, on the host, for the lease's earlier work. The pool
+/// cannot see the graph being launched, so order those launches yourself. The block is never
+/// reused, unless you call [`release_captured`](crate::DevicePool::release_captured).
+pub struct DeviceLease<T: Pod> {
+    claim: Claim,
+    address: u64,
+    len: usize,
+    element: PhantomData<fn() -> T>,
+}
+
+impl<T: Pod> DeviceLease<T> {
+    #[inline]
+    pub(super) fn new(claim: Claim, address: u64, len: usize) -> DeviceLease<T> {
+        DeviceLease { claim, address, len, element: PhantomData }
+    }
+
+    #[inline]
+    pub(super) fn span(&self) -> Span<'_> {
+        Span { claim: &self.claim, address: self.address, len: self.len }
+    }
+
+    pub(super) fn span_mut(&mut self) -> Span<'_> {
+        if !self.claim.owner().core.process.forked() {
+            self.claim.uses.get_mut().tidy();
+        }
+        self.span()
+    }
+
+    /// Gives up the guard but keeps the block, until [`from_raw`](Self::from_raw) is given this
+    /// address. Work queued on the lease's own stream from now on follows all its earlier uses.
+    ///
+    /// # Errors
+    ///
+    /// [`Error::Invalid`] for an empty lease, which has no address, and [`Error::Capturing`].
+    /// The lease is then [in the error](Error::take_buffer).
+    pub fn into_raw(mut self) -> Result<u64> {
+        let stream = Arc::clone(&*self.claim.stream);
+        let ready = match self.claim.block {
+            Some(_) => StreamId::of(&stream).and_then(|_| self.write_on(&stream).map(drop)),
+            None => {
+                Err(Error::invalid("an empty device lease has no address; lease at least a byte"))
+            }
+        };
+        drop(stream);
+        if let Err(error) = ready {
+            return Err(error.with_buffer(self));
+        }
+        OUT.insert(self.address as usize, (self.claim, self.len * size_of::<T>()));
+        Ok(self.address)
+    }
+
+    /// Takes back a lease from any device pool by its address alone. Its later uses follow all
+    /// that is queued on its own stream now. Its length is as many `T` as fit in its bytes.
+    ///
+    /// # Errors
+    ///
+    /// [`Error::UnknownPointer`] for an address that is null, foreign or already taken back, and
+    /// [`Error::Invalid`] for one not aligned for `T`, or on the wrong thread (see below).
+    ///
+    /// # Safety
+    ///
+    /// The caller owns the address, and every use of it has ended or is ordered before the end of
+    /// the stream that it was leased on. For a per-thread stream, that needs the same thread.
+    pub unsafe fn from_raw(address: u64) -> Result<DeviceLease<T>> {
+        let (mut claim, bytes) = OUT.remove(address as usize, |(claim, _)| {
+            if !address.is_multiple_of(align_of::<T>() as u64) {
+                return Err(Error::invalid(format!("{address:#x} is not aligned to {}", align_of::<T>())));
+            }
+            match StreamId::unless_capturing(&claim.stream)? {
+                Some(now) if now != claim.home => Err(Error::invalid(
+                    "this lease is of another thread's per-thread stream; take it back on that thread",
+                )),
+                Some(_) => Ok(()),
+                None => {
+                    claim.uses.lock().retired.get_or_insert(Retired::Captured);
+                    Ok(())
+                }
+            }
+        })?;
+        let (recorder, stream) = (Arc::clone(&claim.owner().recorder), Arc::clone(&*claim.stream));
+        claim.uses.get_mut().follow(&recorder, &stream);
+        Ok(DeviceLease::new(claim, address, bytes.checked_div(size_of::<T>()).unwrap_or(0)))
+    }
+}
+
+readable!(DeviceLease, '_);
+writable!(DeviceLease);

@@ -1,0 +1,220 @@
+//! What the device pool adds to the central pool: a cache of dropped blocks for each stream.
+
+#![forbid(unsafe_code)]
+
+use std::{
+    collections::{BTreeMap, VecDeque},
+    mem,
+    sync::{Arc, Weak, atomic::Ordering::Relaxed},
+};
+
+use crossbeam::utils::CachePadded;
+use parking_lot::{Mutex, MutexGuard};
+
+use super::{
+    Core,
+    chunks::Pending,
+    fence::Recorder,
+    uses::{Retired, Uses},
+};
+use crate::{
+    ClassStats, Stats,
+    carve::{Block, Class},
+    central::{CLOSED, State, Tier},
+    driver::StreamId,
+};
+
+/// Streams share this many locks. Ids count up, so streams made together never share one.
+pub(super) const SHARDS: usize = 67;
+/// A stream takes a fresh block sooner than wait for another stream, until it has this many of a
+/// class in other streams' use. That is enough to overlap an upload, a kernel and a download,
+/// and it bounds the memory of a loop that runs far ahead of the GPU.
+const OVERLAP: usize = 3;
+
+pub(super) fn shard_of(stream: StreamId) -> usize {
+    (stream.key % SHARDS as u64) as usize
+}
+
+/// A block that no lease holds, with the work that may still be using it.
+pub(super) struct Idle {
+    pub(super) block: Block,
+    pub(super) uses: Uses,
+}
+
+#[derive(Default)]
+struct Bin {
+    /// Used only on their own stream, which can have them again at once.
+    ready: Vec<Idle>,
+    /// Used on other streams too, oldest first.
+    strayed: VecDeque<Idle>,
+}
+
+#[derive(Default)]
+pub(super) struct Shard {
+    bins: BTreeMap<(u64, Class), Bin>,
+    cached: usize,
+    hits: u64,
+    pub(super) rounding: usize,
+}
+
+pub(super) struct Device {
+    shards: [CachePadded<Mutex<Shard>>; SHARDS],
+    /// Held while blocks are between the shards and the heap, so that none is overlooked.
+    sweeping: Mutex<()>,
+    /// The source owns these, so that they go when the pool is torn down.
+    pending: Weak<Pending>,
+    recorder: Weak<Recorder>,
+    pub(super) captured: Mutex<Vec<Idle>>,
+}
+
+impl Device {
+    pub(super) fn new(pending: &Arc<Pending>, recorder: &Arc<Recorder>) -> Device {
+        Device {
+            shards: std::array::from_fn(|_| CachePadded::default()),
+            sweeping: Mutex::default(),
+            pending: Arc::downgrade(pending),
+            recorder: Arc::downgrade(recorder),
+            captured: Mutex::default(),
+        }
+    }
+
+    #[inline]
+    pub(super) fn shard(&self, stream: StreamId) -> MutexGuard<'_, Shard> {
+        self.shards[shard_of(stream)].lock()
+    }
+}
+
+impl Shard {
+    #[inline]
+    pub(super) fn take(&mut self, stream: StreamId, class: Class) -> Option<Idle> {
+        let bin = self.bins.get_mut(&(stream.key, class))?;
+        let idle = bin.ready.pop().or_else(|| {
+            let plenty = bin.strayed.len() >= OVERLAP;
+            let mut idle =
+                bin.strayed.pop_front_if(|idle| idle.uses.is_ready_for(stream) || plenty)?;
+            idle.uses.bequeath(stream);
+            Some(idle)
+        })?;
+        self.cached -= class.size();
+        self.hits += 1;
+        Some(idle)
+    }
+}
+
+impl Tier for Device {
+    type Locked = ();
+
+    /// Emptying a shard takes driver calls, so it is left to `collect`.
+    fn reclaim(_: &Core, _: &mut State<Device>) {}
+
+    fn collect(core: &Core, short: bool) {
+        if short {
+            core.sweep(None);
+        }
+    }
+}
+
+impl Core {
+    /// Caches a block for the stream it was leased on. It is handed back if it is retired, or if
+    /// requests are queued: whoever closes the gate locks each shard afterwards, so sees the rest.
+    #[inline]
+    pub(super) fn cache(&self, shard: &mut Shard, home: StreamId, idle: Idle) -> Option<Idle> {
+        if idle.uses.retired.is_some() || self.gate.load(Relaxed) & CLOSED != 0 {
+            return Some(idle);
+        }
+        shard.cached += idle.block.size();
+        let bin = shard.bins.entry((home.key, idle.block.class)).or_default();
+        if idle.uses.strayed_from(home) {
+            bin.strayed.push_back(idle)
+        } else {
+            bin.ready.push(idle)
+        }
+        None
+    }
+
+    /// Moves cached blocks to the heap: all, or those that `stream` could use without waiting.
+    pub(super) fn sweep(&self, stream: Option<StreamId>) {
+        let Some(recorder) = self.tier.recorder.upgrade() else { return };
+        let (sweeping, mut leaving) = (self.tier.sweeping.lock(), Vec::new());
+        for shard in &self.tier.shards {
+            let bins = {
+                let mut shard = shard.lock();
+                shard.cached = 0;
+                mem::take(&mut shard.bins)
+            };
+            for ((key, _), bin) in bins {
+                for mut idle in bin.ready.into_iter().chain(bin.strayed) {
+                    idle.uses.seal(&recorder);
+                    leaving.extend(match stream {
+                        Some(stream) if !idle.uses.is_ready_for(stream) => {
+                            self.cache(&mut shard.lock(), StreamId { key, ..stream }, idle)
+                        }
+                        _ => Some(idle),
+                    });
+                }
+            }
+        }
+        self.uncache(leaving, Some(sweeping));
+    }
+
+    /// Gives blocks to the heap, with their fences, or writes them off.
+    #[cold]
+    pub(super) fn uncache(&self, blocks: Vec<Idle>, sweeping: Option<MutexGuard<'_, ()>>) {
+        let (Some(pending), Some(recorder)) =
+            (self.tier.pending.upgrade(), self.tier.recorder.upgrade())
+        else {
+            return;
+        };
+        let prepare = |mut idle: Idle| {
+            idle.uses.seal(&recorder);
+            let (block, retired) = (idle.block, idle.uses.retired);
+            match retired {
+                None => pending.insert(block.range(), idle.uses.fences().cloned().collect()),
+                Some(Retired::Captured) => self.tier.captured.lock().push(idle),
+                Some(Retired::Lost(fault)) => {
+                    tracing::error!(?fault, bytes = block.size(), "a device block is written off");
+                }
+            }
+            (block, retired)
+        };
+        let blocks: Vec<_> = blocks.into_iter().map(prepare).collect();
+        let mut state = self.lock();
+        drop(sweeping);
+        for (block, retired) in blocks {
+            match retired {
+                None => state.give(block),
+                Some(Retired::Captured) => state.write_off(block, None),
+                Some(Retired::Lost(fault)) => state.write_off(block, fault),
+            }
+        }
+        self.settle(state);
+    }
+
+    /// The work that a block fresh from the heap must wait for.
+    pub(super) fn inherit(&self, block: Block) -> Idle {
+        let pending = self.tier.pending.upgrade().expect("a pool that leases has its source");
+        let mut fences = pending.remove(block.range());
+        fences.retain(|fence| !fence.is_done());
+        Idle { block, uses: Uses::after(fences) }
+    }
+
+    pub(super) fn stats(&self) -> Stats {
+        let (mut cached, mut cache_hits, mut rounding) = (0, 0, 0);
+        for shard in self.tier.shards.iter().map(|shard| shard.lock()) {
+            cached += shard.cached;
+            cache_hits += shard.hits;
+            rounding += shard.rounding;
+        }
+        Stats { cache_hits, rounding, ..self.lock().stats(cached, 0) }
+    }
+
+    pub(super) fn class_stats(&self) -> ClassStats {
+        let mut cached = BTreeMap::new();
+        for shard in self.tier.shards.iter().map(|shard| shard.lock()) {
+            for (&(_, class), bin) in &shard.bins {
+                *cached.entry(class).or_insert(0) += bin.ready.len() + bin.strayed.len();
+            }
+        }
+        self.lock().class_stats(|class| cached.get(&class).copied().unwrap_or(0))
+    }
+}

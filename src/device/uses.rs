@@ -1,0 +1,194 @@
+//! The queued work that uses one block, and the order that new work must keep with it.
+
+#![forbid(unsafe_code)]
+
+use std::sync::{Arc, Weak};
+
+use cudarc::driver::CudaStream;
+
+use super::fence::{Fence, Recorder};
+use crate::driver::{Fault, Scope, StreamId, stream};
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Access {
+    Read,
+    Write,
+}
+
+/// Why a block cannot be leased again.
+#[derive(Clone, Copy)]
+pub(super) enum Retired {
+    /// A graph has its address.
+    Captured,
+    /// Some use was not recorded.
+    Lost(Option<Fault>),
+}
+
+/// What is known of a stream that the block's address may have been used on, unrecorded.
+enum Loose {
+    Legacy,
+    Created(Weak<CudaStream>),
+}
+
+#[derive(Default)]
+pub(super) struct Uses {
+    /// The work of earlier owners of these bytes. Every use waits for it.
+    inherited: Vec<Arc<Fence>>,
+    /// One fence for each stream and kind of access, recorded anew after each such use. Guards
+    /// borrow them, so one is removed only while the lease is borrowed exclusively.
+    own: Vec<(Arc<Fence>, Access)>,
+    /// Whether some fence in `own` follows all of `inherited`.
+    covered: bool,
+    /// The recorder's count of failures when cudarc was first given a guard.
+    guarded_since: Option<u32>,
+    /// Kernel arguments that have not recorded their use yet.
+    pub(super) open: u32,
+    pub(super) retired: Option<Retired>,
+    loose: Option<Loose>,
+}
+
+impl Uses {
+    pub(super) fn after(inherited: Vec<Arc<Fence>>) -> Uses {
+        Uses { inherited, ..Uses::default() }
+    }
+
+    /// Orders `stream` after the conflicting work, and returns the fence to record after the new
+    /// work. A capturing stream, or one of another context, can have no fence.
+    pub(super) fn begin(
+        &mut self,
+        recorder: &Arc<Recorder>,
+        stream: &CudaStream,
+        access: Access,
+    ) -> Result<Option<&Arc<Fence>>, Fault> {
+        self.check_guards(recorder);
+        if let Some(Retired::Lost(Some(fault))) = self.retired {
+            return Err(fault);
+        }
+        let id = StreamId::unless_capturing(stream)?;
+        // A fence about to be recorded again counts too, for where streams cannot be told apart.
+        let own = (self.own.iter()).filter(|(fence, earlier)| {
+            [access, *earlier] != [Access::Read; 2] || Some(fence.stream) == id
+        });
+        let mut conflicts = self.inherited.iter().chain(own.map(|(fence, _)| fence));
+        let Some(id) = id else {
+            self.retired.get_or_insert(Retired::Captured);
+            // A graph cannot wait for an event from outside it.
+            return conflicts.try_for_each(|fence| fence.event().wait()).map(|()| None);
+        };
+        let scope = Scope::enter(stream.context())?;
+        for fence in conflicts.filter(|fence| !fence.stream.is(id)) {
+            fence.event().hold_back(stream, &scope)?;
+        }
+        if stream.context().cu_ctx() != recorder.context.cu_ctx() {
+            return Ok(None);
+        }
+
+        let known = self.own.iter().position(|(fence, kind)| (fence.stream, *kind) == (id, access));
+        if known.is_none() {
+            self.own.push((recorder.fence(stream, id)?, access));
+        }
+        let (fence, _) = &self.own[known.unwrap_or(self.own.len() - 1)];
+        if !self.inherited.is_empty() && (access == Access::Write || !self.covered) {
+            // Recorded now as well, so that it covers them even if the caller gives up.
+            fence.event().record(stream, &scope)?;
+            self.covered = true;
+            if access == Access::Write {
+                self.inherited.clear();
+            }
+        }
+        Ok(Some(fence))
+    }
+
+    /// Notes that cudarc will record a use, out of our sight.
+    pub(super) fn expect_guard(&mut self, recorder: &Recorder) {
+        self.guarded_since.get_or_insert_with(|| recorder.failures().0);
+    }
+
+    fn check_guards(&mut self, recorder: &Recorder) {
+        if let Some(since) = self.guarded_since
+            && let (now, fault) = recorder.failures()
+            && now != since
+        {
+            self.retired = Some(Retired::Lost(fault));
+        }
+    }
+
+    /// Forgets work that has ended, if there are many fences. No guard may be alive.
+    pub(super) fn tidy(&mut self) {
+        if self.own.len() > 8 {
+            self.own.retain(|(fence, _)| !fence.is_done());
+        }
+    }
+
+    /// Ends the lease, which was taken on `home`.
+    #[inline]
+    pub(super) fn end(&mut self, recorder: &Arc<Recorder>, home: &Arc<CudaStream>, id: StreamId) {
+        if std::mem::take(&mut self.covered) {
+            self.inherited.clear();
+        }
+        if self.open > 0 {
+            self.retired = Some(Retired::Lost(None));
+        }
+        if self.guarded_since.is_some() {
+            self.check_guards(recorder);
+            self.guarded_since = None;
+            // Code written for `CudaSlice` may drop the guard first and go on using the address on
+            // the buffer's own stream. That needs a fence only if the block leaves the stream.
+            // But no other thread can reach a per-thread stream, so there it is recorded now.
+            if !stream::is_per_thread(home) {
+                let created = || Loose::Created(Arc::downgrade(home));
+                self.loose = Some(if stream::is_default(home) { Loose::Legacy } else { created() });
+            } else if matches!(StreamId::unless_capturing(home), Ok(Some(now)) if now == id) {
+                self.follow(recorder, home);
+            }
+        }
+    }
+
+    /// Makes every later use wait for all that is queued on `stream` now.
+    pub(super) fn follow(&mut self, recorder: &Arc<Recorder>, stream: &CudaStream) {
+        match recorder.mark(stream) {
+            Ok(Some(fence)) => {
+                self.inherited.retain(|earlier| !earlier.stream.is(fence.stream));
+                self.inherited.push(fence);
+                self.covered = false;
+            }
+            Ok(None) => {}
+            Err(fault) => self.retired = Some(Retired::Lost(Some(fault))),
+        }
+    }
+
+    /// Readies a block to leave the stream that it was dropped on.
+    pub(super) fn seal(&mut self, recorder: &Arc<Recorder>) {
+        let stream = self.loose.take().and_then(|loose| match loose {
+            Loose::Legacy => Some(recorder.context.default_stream()),
+            Loose::Created(stream) => stream.upgrade(),
+        });
+        if let Some(stream) = stream {
+            self.follow(recorder, &crate::driver::Kept::from(stream));
+        }
+    }
+
+    /// Whether the ended lease was used on any stream but `home`.
+    #[inline]
+    pub(super) fn strayed_from(&self, home: StreamId) -> bool {
+        self.own.iter().any(|(fence, _)| fence.stream != home)
+    }
+
+    /// Forgets ended work of other streams, and says whether a use on `stream` would wait for none.
+    pub(super) fn is_ready_for(&mut self, stream: StreamId) -> bool {
+        let pending = |fence: &Arc<Fence>| fence.stream == stream || !fence.is_done();
+        self.inherited.retain(pending);
+        self.own.retain(|(fence, _)| pending(fence));
+        self.fences().all(|fence| fence.stream == stream)
+    }
+
+    /// Hands the work of other streams to the next owner, on `home`, to wait for.
+    pub(super) fn bequeath(&mut self, home: StreamId) {
+        let strays = self.own.extract_if(.., |(fence, _)| fence.stream != home);
+        self.inherited.extend(strays.map(|(fence, _)| fence));
+    }
+
+    pub(super) fn fences(&self) -> impl Iterator<Item = &Arc<Fence>> {
+        self.inherited.iter().chain(self.own.iter().map(|(fence, _)| fence))
+    }
+}

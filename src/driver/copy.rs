@@ -1,0 +1,130 @@
+//! Work queued on a stream: copies, fills and prefetches.
+//!
+//! # Safety
+//!
+//! Every function here has one contract: the ranges that it names are valid, and stay so and free
+//! of conflicting use until the stream has run the work.
+
+use cudarc::driver::CudaStream;
+
+use super::{Fault, Scope, api::*};
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Direction {
+    Up,
+    Down,
+}
+
+/// `rows` rows of `width` bytes each. A plain range is one row.
+#[derive(Clone, Copy)]
+pub(crate) struct Rows {
+    pub(crate) host: usize,
+    pub(crate) host_pitch: usize,
+    pub(crate) device: u64,
+    pub(crate) device_pitch: usize,
+    pub(crate) width: usize,
+    pub(crate) rows: usize,
+}
+
+impl Rows {
+    #[inline]
+    pub(crate) fn one(host: usize, device: u64, width: usize) -> Rows {
+        Rows { host, host_pitch: width, device, device_pitch: width, width, rows: 1 }
+    }
+}
+
+/// `CUDA_MEMCPY2D`, whose source and destination have the same fields.
+#[repr(C)]
+pub(super) struct Memcpy2D {
+    from: Side,
+    to: Side,
+    width: usize,
+    rows: usize,
+}
+
+#[repr(C)]
+#[derive(Default)]
+struct Side {
+    x: usize,
+    y: usize,
+    memory_type: u32,
+    host: usize,
+    device: u64,
+    array: usize,
+    pitch: usize,
+}
+
+/// # Safety
+///
+/// See the module.
+#[inline]
+pub(crate) unsafe fn transfer(
+    direction: Direction,
+    copy: Rows,
+    stream: &CudaStream,
+    _: &Scope<'_>,
+) -> Result<(), Fault> {
+    let (Rows { host, device, width, rows, .. }, stream) = (copy, stream.cu_stream().cast());
+    // SAFETY: the caller's promise. The driver reads the description before it returns.
+    unsafe {
+        match (rows, direction) {
+            _ if width == 0 || rows == 0 => Ok(()),
+            (1, Direction::Up) => cuMemcpyHtoDAsync_v2(device, host, width, stream),
+            (1, Direction::Down) => cuMemcpyDtoHAsync_v2(host, device, width, stream),
+            _ => {
+                let host = Side { memory_type: 1, host, pitch: copy.host_pitch, ..Side::default() };
+                let device =
+                    Side { memory_type: 2, device, pitch: copy.device_pitch, ..Side::default() };
+                let (from, to) =
+                    if direction == Direction::Up { (host, device) } else { (device, host) };
+                cuMemcpy2DAsync_v2(&Memcpy2D { from, to, width, rows }, stream)
+            }
+        }
+    }
+}
+
+/// # Safety
+///
+/// See the module.
+pub(crate) unsafe fn on_device(
+    to: u64,
+    from: u64,
+    bytes: usize,
+    stream: &CudaStream,
+    _: &Scope<'_>,
+) -> Result<(), Fault> {
+    // SAFETY: the caller's promise.
+    unsafe { cuMemcpyDtoDAsync_v2(to, from, bytes, stream.cu_stream().cast()) }
+}
+
+/// # Safety
+///
+/// See the module.
+pub(crate) unsafe fn fill(
+    device: u64,
+    byte: u8,
+    bytes: usize,
+    stream: &CudaStream,
+    _: &Scope<'_>,
+) -> Result<(), Fault> {
+    // SAFETY: the caller's promise.
+    unsafe { cuMemsetD8Async(device, byte, bytes, stream.cu_stream().cast()) }
+}
+
+/// Moves managed memory to the stream's device, or down to the host.
+///
+/// # Safety
+///
+/// See the module.
+pub(crate) unsafe fn prefetch(
+    direction: Direction,
+    address: usize,
+    bytes: usize,
+    stream: &CudaStream,
+    _: &Scope<'_>,
+) -> Result<(), Fault> {
+    const CPU: i32 = -1;
+    let device = if direction == Direction::Up { stream.context().cu_device() } else { CPU };
+    // SAFETY: the caller's promise. This is the symbol's first version, which every driver keeps.
+    unsafe { cuMemPrefetchAsync(address as u64, bytes, device, stream.cu_stream().cast()) }
+}

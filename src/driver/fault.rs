@@ -1,0 +1,84 @@
+//! A failed driver call.
+
+use std::{ffi::CStr, fmt, ptr};
+
+use cudarc::driver::DriverError;
+
+use super::api::cuGetErrorName;
+use crate::{Error, error::Returned};
+
+#[derive(Clone, Copy, Debug)]
+pub struct Fault {
+    pub(crate) call: &'static str,
+    pub(crate) code: u32,
+}
+
+impl Fault {
+    pub(crate) const INVALID_VALUE: u32 = 1;
+    pub(crate) const OUT_OF_MEMORY: u32 = 2;
+    pub(super) const STUB_LIBRARY: u32 = 34;
+    pub(super) const NO_DEVICE: u32 = 100;
+    /// What pinning gives where the system caps locked memory.
+    pub(crate) const OPERATING_SYSTEM: u32 = 304;
+    pub(super) const NOT_READY: u32 = 600;
+    pub(crate) const ALREADY_REGISTERED: u32 = 712;
+    pub(crate) const NOT_PERMITTED: u32 = 800;
+    pub(crate) const NOT_SUPPORTED: u32 = 801;
+    pub(super) const CAPTURE_IMPLICIT: u32 = 906;
+    /// Not one of the driver's codes: it has no such function.
+    pub(super) const MISSING: u32 = u32::MAX;
+
+    pub(crate) fn of(call: &'static str, error: DriverError) -> Fault {
+        Fault { call, code: error.0 as u32 }
+    }
+
+    /// The error for queued work whose end this fault has hidden.
+    pub(crate) fn lost(self) -> Error {
+        Error::Lost { call: self.call, code: self.code, name: self.name() }
+    }
+
+    /// The error for a call that asked for `bytes` of memory.
+    pub(crate) fn allocating(self, action: &'static str, bytes: usize) -> Error {
+        match self.code {
+            Self::OUT_OF_MEMORY | Self::OPERATING_SYSTEM => {
+                Error::out_of_memory(action, bytes, self)
+            }
+            _ => self.into(),
+        }
+    }
+
+    fn name(self) -> String {
+        let mut name = ptr::null();
+        // SAFETY: on success, the driver points `name` at a static C string.
+        unsafe {
+            match cuGetErrorName(self.code, &mut name) {
+                Ok(()) if !name.is_null() => CStr::from_ptr(name).to_string_lossy().into_owned(),
+                _ => "an unknown error".into(),
+            }
+        }
+    }
+}
+
+impl fmt::Display for Fault {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        Error::from(*self).fmt(f)
+    }
+}
+
+impl From<Fault> for Error {
+    #[cold]
+    fn from(fault: Fault) -> Error {
+        let Fault { call, code } = fault;
+        match code {
+            Fault::MISSING => Error::unsupported(format!("the driver has no {call}; update it")),
+            _ => Error::Driver { call, code, name: fault.name(), buffer: Returned::NONE },
+        }
+    }
+}
+
+/// Lets `?` mix cudarc's calls with the pool's.
+impl From<DriverError> for Error {
+    fn from(error: DriverError) -> Error {
+        Fault::of("a cudarc call", error).into()
+    }
+}

@@ -1,0 +1,153 @@
+//! Allocating, registering and freeing.
+
+use std::{ptr, sync::Arc};
+
+use cudarc::driver::{CudaContext, CudaStream};
+
+use super::{Fault, Kept, Scope, api::*, vmm::Location};
+
+/// Pinned memory. With unified addressing, every context counts it as pinned.
+pub(crate) fn alloc_host(context: &CudaContext, bytes: usize) -> Result<usize, Fault> {
+    let (_scope, mut host) = (Scope::relaxed(context)?, 0);
+    // SAFETY: `host` outlives the call.
+    unsafe { cuMemAllocHost_v2(&mut host, bytes)? };
+    Ok(host)
+}
+
+/// # Safety
+///
+/// `host` came from [`alloc_host`], and nothing uses it any more.
+pub(crate) unsafe fn free_host(context: &CudaContext, host: usize) -> Result<(), Fault> {
+    let _scope = Scope::relaxed(context)?;
+    // SAFETY: the caller's promise.
+    unsafe { cuMemFreeHost(host) }
+}
+
+pub(crate) fn alloc_managed(context: &CudaContext, bytes: usize) -> Result<usize, Fault> {
+    const ATTACH_GLOBAL: u32 = 1;
+    let (_scope, mut address) = (Scope::relaxed(context)?, 0);
+    // SAFETY: `address` outlives the call.
+    unsafe { cuMemAllocManaged(&mut address, bytes, ATTACH_GLOBAL)? };
+    Ok(address as usize)
+}
+
+/// # Safety
+///
+/// `address` came from [`alloc_managed`], and nothing uses it any more.
+pub(crate) unsafe fn free_managed(context: &CudaContext, address: usize) -> Result<(), Fault> {
+    let _scope = Scope::relaxed(context)?;
+    // SAFETY: the caller's promise.
+    unsafe { cuMemFree_v2(address as u64) }
+}
+
+/// # Safety
+///
+/// The range stays mapped until it is unregistered.
+pub(crate) unsafe fn register(
+    context: &CudaContext,
+    host: usize,
+    bytes: usize,
+    flags: u32,
+) -> Result<(), Fault> {
+    let _scope = Scope::relaxed(context)?;
+    // SAFETY: the caller's promise.
+    unsafe { cuMemHostRegister_v2(host, bytes, flags) }
+}
+
+/// # Safety
+///
+/// The caller registered `host`, and no queued work uses it.
+pub(crate) unsafe fn unregister(context: &CudaContext, host: usize) -> Result<(), Fault> {
+    let _scope = Scope::relaxed(context)?;
+    // SAFETY: the caller's promise.
+    unsafe { cuMemHostUnregister(host) }
+}
+
+/// Where kernels of this context see pinned memory.
+pub(crate) fn device_address(context: &CudaContext, host: usize) -> Result<u64, Fault> {
+    let (_scope, mut address) = (Scope::relaxed(context)?, 0);
+    // SAFETY: `address` outlives the call, and `host` is only looked up.
+    unsafe { cuMemHostGetDevicePointer_v2(&mut address, host, 0)? };
+    Ok(address)
+}
+
+pub(crate) fn device_total(context: &CudaContext) -> Result<usize, Fault> {
+    let mut bytes = 0;
+    // SAFETY: `bytes` outlives the call.
+    unsafe { cuDeviceTotalMem_v2(&mut bytes, context.cu_device())? };
+    Ok(bytes)
+}
+
+/// `CUmemPoolProps`. Later versions name parts of the tail, where zero means the default.
+#[repr(C)]
+pub(super) struct PoolProperties {
+    allocation_type: u32,
+    handle_types: u32,
+    location: Location,
+    security: usize,
+    tail: [u8; 64],
+}
+
+/// A stream-ordered memory pool of the driver's.
+pub(crate) struct MemoryPool {
+    handle: Handle,
+    context: Kept<CudaContext>,
+}
+
+// SAFETY: the driver lets any thread use a memory pool, and locks it by itself.
+unsafe impl Send for MemoryPool {}
+// SAFETY: as above.
+unsafe impl Sync for MemoryPool {}
+
+impl MemoryPool {
+    /// Its release threshold stays at zero: the caller keeps chunks for as long as it wants them,
+    /// so whatever it frees should go back to the device.
+    pub(crate) fn new(context: &Arc<CudaContext>) -> Result<MemoryPool, Fault> {
+        let location = Location::device(context.cu_device());
+        let properties = PoolProperties {
+            allocation_type: 1,
+            handle_types: 0,
+            location,
+            security: 0,
+            tail: [0; 64],
+        };
+        let (_scope, mut handle) = (Scope::relaxed(context)?, ptr::null_mut());
+        // SAFETY: both arguments outlive the call.
+        unsafe { cuMemPoolCreate(&mut handle, &properties)? };
+        Ok(MemoryPool { handle, context: Kept::new(context) })
+    }
+
+    /// Memory that exists once `stream` has reached this point.
+    pub(crate) fn alloc(&self, bytes: usize, stream: &CudaStream) -> Result<usize, Fault> {
+        let (_scope, mut address) = (Scope::relaxed(&self.context)?, 0);
+        // SAFETY: the pool and the stream are alive, and `address` outlives the call.
+        unsafe {
+            cuMemAllocFromPoolAsync(&mut address, bytes, self.handle, stream.cu_stream().cast())?
+        };
+        Ok(address as usize)
+    }
+
+    /// # Safety
+    ///
+    /// `address` came from [`Self::alloc`], and `stream` is ordered after every use of it.
+    pub(crate) unsafe fn free(&self, address: usize, stream: &CudaStream) -> Result<(), Fault> {
+        let _scope = Scope::relaxed(&self.context)?;
+        // SAFETY: the caller's promise.
+        unsafe { cuMemFreeAsync(address as u64, stream.cu_stream().cast()) }
+    }
+
+    /// Gives the memory of completed frees back to the device.
+    pub(crate) fn trim(&self) -> Result<(), Fault> {
+        let _scope = Scope::relaxed(&self.context)?;
+        // SAFETY: the pool is alive, and live allocations are left alone.
+        unsafe { cuMemPoolTrimTo(self.handle, 0) }
+    }
+}
+
+impl Drop for MemoryPool {
+    fn drop(&mut self) {
+        let _scope = Scope::relaxed(&self.context);
+        // SAFETY: the handle is ours, and the driver keeps the pool while it has allocations.
+        _ = unsafe { cuMemPoolDestroy(self.handle) };
+    }
+}

@@ -1,0 +1,22 @@
+//! The only raw CUDA calls.
+//!
+//! cudarc's `sys` changes with its version feature and panics on a missing symbol, so the pool
+//! looks up what it calls by itself. Each signature and constant here is from `cuda.h`.
+
+mod api;
+mod context;
+pub(crate) mod copy;
+mod event;
+mod fault;
+pub(crate) mod memory;
+mod pointer;
+pub(crate) mod stream;
+pub(crate) mod vmm;
+
+pub(crate) use api::check_process;
+pub use context::context;
+pub(crate) use context::{Attribute, Kept, Scope, attribute, nearest_numa_node, same_context};
+pub(crate) use event::{Event, EventRef};
+pub(crate) use fault::Fault;
+pub use pointer::{MemoryKind, PointerInfo, pointer_info};
+pub(crate) use stream::StreamId;

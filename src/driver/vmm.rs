@@ -1,0 +1,113 @@
+//! The virtual memory calls: pinned host memory mapped piece by piece into reserved addresses.
+
+use std::sync::Arc;
+
+use cudarc::driver::CudaContext;
+
+use super::{Fault, Kept, Scope, api::*};
+
+/// `CUmemLocation`
+#[repr(C)]
+#[derive(Clone, Copy)]
+pub(crate) struct Location {
+    kind: u32,
+    id: i32,
+}
+
+impl Location {
+    pub(crate) fn device(device: i32) -> Location {
+        Location { kind: 1, id: device }
+    }
+
+    pub(crate) fn host(numa_node: u32) -> Location {
+        Location { kind: 3, id: numa_node as i32 }
+    }
+}
+
+/// `CUmemAllocationProp`
+#[repr(C)]
+pub(super) struct Properties {
+    allocation_type: u32,
+    handle_types: u32,
+    location: Location,
+    security: usize,
+    flags: [u8; 8],
+}
+
+impl Properties {
+    fn pinned(location: Location) -> Properties {
+        Properties { allocation_type: 1, handle_types: 0, location, security: 0, flags: [0; 8] }
+    }
+}
+
+/// `CUmemAccessDesc`
+#[repr(C)]
+pub(super) struct Access {
+    location: Location,
+    flags: u32,
+}
+
+/// The size that every piece must be a multiple of.
+pub(crate) fn granularity(context: &CudaContext, location: Location) -> Result<usize, Fault> {
+    let (_scope, mut bytes) = (Scope::relaxed(context)?, 0);
+    // SAFETY: both arguments outlive the call.
+    unsafe { cuMemGetAllocationGranularity(&mut bytes, &Properties::pinned(location), 0)? };
+    Ok(bytes)
+}
+
+/// A range of addresses. Every piece must be unmapped before it drops, or else it is leaked.
+pub(crate) struct Reservation {
+    pub(crate) base: usize,
+    pub(crate) len: usize,
+    context: Kept<CudaContext>,
+}
+
+impl Reservation {
+    pub(crate) fn new(context: &Arc<CudaContext>, len: usize) -> Result<Reservation, Fault> {
+        let (_scope, mut base) = (Scope::relaxed(context)?, 0);
+        // SAFETY: `base` outlives the call.
+        unsafe { cuMemAddressReserve(&mut base, len, 0, 0, 0)? };
+        Ok(Reservation { base: base as usize, len, context: Kept::new(context) })
+    }
+
+    /// Maps new memory at `at`, which no one may touch until it is [`grant`](Self::grant)ed.
+    pub(crate) fn map(&self, at: usize, len: usize, location: Location) -> Result<(), Fault> {
+        debug_assert!(self.base <= at && at + len <= self.base + self.len);
+        let (_scope, mut handle) = (Scope::relaxed(&self.context)?, 0);
+        // SAFETY: the arguments outlive the calls, and the driver refuses to map over a piece.
+        // The mapping keeps the memory alive once the handle is released.
+        unsafe {
+            cuMemCreate(&mut handle, len, &Properties::pinned(location), 0)?;
+            let mapped = cuMemMap(at as u64, len, 0, handle, 0);
+            if let Err(fault) = cuMemRelease(handle) {
+                tracing::warn!(%fault, len, "a pinned piece will leak");
+            }
+            mapped
+        }
+    }
+
+    /// Lets the host or a device read and write a piece.
+    pub(crate) fn grant(&self, at: usize, len: usize, location: Location) -> Result<(), Fault> {
+        const READ_WRITE: u32 = 3;
+        let _scope = Scope::relaxed(&self.context)?;
+        // SAFETY: one description is passed, and it outlives the call. Access only widens.
+        unsafe { cuMemSetAccess(at as u64, len, &Access { location, flags: READ_WRITE }, 1) }
+    }
+
+    /// # Safety
+    ///
+    /// The range is one whole piece that nothing uses any more. The driver does not wait.
+    pub(crate) unsafe fn unmap(&self, at: usize, len: usize) -> Result<(), Fault> {
+        let _scope = Scope::relaxed(&self.context)?;
+        // SAFETY: the caller's promise.
+        unsafe { cuMemUnmap(at as u64, len) }
+    }
+}
+
+impl Drop for Reservation {
+    fn drop(&mut self) {
+        let _scope = Scope::relaxed(&self.context);
+        // SAFETY: the range is ours, and the driver refuses while a piece is still mapped.
+        _ = unsafe { cuMemAddressFree(self.base as u64, self.len) };
+    }
+}

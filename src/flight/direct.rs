@@ -1,0 +1,73 @@
+//! Work that needs no flight: it stays on the device, or has ended when the call returns.
+
+use std::sync::Arc;
+
+use bytemuck::Pod;
+use cudarc::driver::{CudaStream, DevicePtr, DevicePtrMut};
+
+use super::Submission;
+use crate::{
+    Error, Result,
+    driver::{
+        copy::{self, Direction, Rows},
+        stream,
+    },
+};
+
+/// Has the driver copy from any host memory by itself, and waits.
+pub(crate) fn upload<T: Pod>(
+    src: &[T],
+    dst: &mut impl DevicePtrMut<T>,
+    stream: &Arc<CudaStream>,
+) -> Result<()> {
+    Error::check_len("device buffer", dst.len(), src.len())?;
+    let mut submission = Submission::open(stream)?;
+    let rows =
+        Rows::one(src.as_ptr().expose_provenance(), submission.write(dst)?, size_of_val(src));
+    // SAFETY: the lengths were checked, and both buffers stay borrowed until the copy has ended.
+    unsafe { copy::transfer(Direction::Up, rows, stream, &submission.scope)? };
+    Ok(stream::synchronize(stream)?)
+}
+
+/// Has the driver copy to any host memory by itself, and waits.
+pub(crate) fn download<T: Pod>(
+    src: &impl DevicePtr<T>,
+    dst: &mut [T],
+    stream: &Arc<CudaStream>,
+) -> Result<()> {
+    Error::check_len("device buffer", src.len(), dst.len())?;
+    let mut submission = Submission::open(stream)?;
+    let rows =
+        Rows::one(dst.as_mut_ptr().expose_provenance(), submission.read(src)?, size_of_val(dst));
+    // SAFETY: as for `upload`, and any bytes are a valid `Pod`.
+    unsafe { copy::transfer(Direction::Down, rows, stream, &submission.scope)? };
+    Ok(stream::synchronize(stream)?)
+}
+
+pub(crate) fn fill<T>(
+    dst: &mut impl DevicePtrMut<T>,
+    byte: u8,
+    stream: &Arc<CudaStream>,
+) -> Result<()> {
+    let (bytes, mut submission) = (dst.num_bytes(), Submission::open(stream)?);
+    if bytes > 0 {
+        // SAFETY: the range is the whole buffer, which the submission keeps in order.
+        unsafe { copy::fill(submission.write(dst)?, byte, bytes, stream, &submission.scope)? };
+    }
+    Ok(())
+}
+
+pub(crate) fn on_device<T>(
+    src: &impl DevicePtr<T>,
+    dst: &mut impl DevicePtrMut<T>,
+    stream: &Arc<CudaStream>,
+) -> Result<()> {
+    Error::check_len("destination", dst.len(), src.len())?;
+    let (bytes, mut submission) = (src.num_bytes(), Submission::open(stream)?);
+    if bytes > 0 {
+        let (from, to) = (submission.read(src)?, submission.write(dst)?);
+        // SAFETY: the lengths were checked, and the submission keeps both buffers in order.
+        unsafe { copy::on_device(to, from, bytes, stream, &submission.scope)? };
+    }
+    Ok(())
+}

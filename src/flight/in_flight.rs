@@ -1,0 +1,119 @@
+//! The handle of a buffer that the GPU is using.
+
+use std::{
+    fmt, mem,
+    pin::Pin,
+    task::{Context, Poll},
+};
+
+use cudarc::driver::CudaStream;
+
+use super::{Buffer, Marker, watcher::Interest};
+use crate::{
+    Error, Result,
+    driver::{self, Fault, Scope, StreamId},
+};
+
+/// A buffer that queued work is using. It gives no access to the bytes until that work has ended.
+///
+/// Get the buffer back with [`wait`](Self::wait) or `.await`, under any executor. Or just drop
+/// this: a lease then goes back to its pool when the work ends, and the drop does not block.
+/// Only a [`Registered`](crate::Registered) buffer's drop waits. `mem::forget` leaks the buffer.
+pub struct InFlight<B: Buffer> {
+    /// `None` once the buffer has been handed back.
+    flying: Option<(B, Marker)>,
+    interest: Option<Interest>,
+}
+
+impl<B: Buffer> InFlight<B> {
+    #[inline]
+    pub(super) fn new(buffer: B, marker: Marker) -> Self {
+        InFlight { flying: Some((buffer, marker)), interest: None }
+    }
+
+    /// Whether the work has ended. It never blocks.
+    pub fn is_done(&self) -> Result<bool> {
+        driver::check_process()?;
+        let marker = self.marker();
+        marker.map_or(Ok(true), |marker| marker.event.get().is_done()).map_err(Fault::lost)
+    }
+
+    /// Blocks until the work has ended, and returns the buffer.
+    ///
+    /// # Errors
+    ///
+    /// [`Error::Lost`] if the driver cannot say, in which case the buffer is written off.
+    pub fn wait(mut self) -> Result<B> {
+        driver::check_process()?;
+        let ended = self.marker().map_or(Ok(()), |marker| marker.event.get().wait());
+        self.land(ended)
+    }
+
+    /// Makes later work on `stream`, of any device, wait for this work. The host does not wait.
+    pub fn make_wait(&self, stream: &CudaStream) -> Result<()> {
+        StreamId::of(stream)?;
+        let scope = Scope::enter(stream.context())?;
+        Ok(self.marker().map_or(Ok(()), |marker| marker.event.get().hold_back(stream, &scope))?)
+    }
+
+    fn marker(&self) -> Option<&Marker> {
+        self.flying.as_ref().map(|(_, marker)| marker)
+    }
+
+    fn land(&mut self, ended: Result<(), Fault>) -> Result<B> {
+        self.interest = None;
+        let Some((buffer, marker)) = self.flying.take() else {
+            return Err(Error::invalid("this copy has already been awaited for its buffer"));
+        };
+        match ended {
+            Ok(()) => {
+                buffer.arrived(marker.event);
+                Ok(buffer)
+            }
+            Err(fault) => {
+                buffer.lose(fault);
+                Err(fault.lost())
+            }
+        }
+    }
+}
+
+impl<B: Buffer> Future for InFlight<B> {
+    type Output = Result<B>;
+
+    fn poll(self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<Result<B>> {
+        driver::check_process()?;
+        let this = self.get_mut();
+        let Some((_, marker)) = &this.flying else { return Poll::Ready(this.land(Ok(()))) };
+        match marker.event.get().is_done() {
+            Ok(false) => {
+                let registered =
+                    this.interest.get_or_insert_default().register(marker, context.waker());
+                registered.map_err(|cause| Error::Thread { cause })?;
+                Poll::Pending
+            }
+            ended => Poll::Ready(this.land(ended.map(drop))),
+        }
+    }
+}
+
+impl<B: Buffer> Drop for InFlight<B> {
+    #[inline]
+    fn drop(&mut self) {
+        let (flying, interest) = (self.flying.take(), self.interest.take());
+        if driver::check_process().is_err() {
+            return mem::forget((flying, interest));
+        }
+        drop(interest);
+        if let Some((buffer, marker)) = flying {
+            buffer.abandon(marker);
+        }
+    }
+}
+
+impl<B: Buffer> fmt::Debug for InFlight<B> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let len = self.flying.as_ref().map(|(buffer, _)| buffer.extent().1);
+        f.debug_struct("InFlight").field("len", &len.unwrap_or(0)).finish_non_exhaustive()
+    }
+}

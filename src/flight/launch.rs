@@ -1,0 +1,87 @@
+//! Starting a flight: the one place where a host buffer is handed to a stream.
+
+use std::sync::Arc;
+
+use cudarc::driver::CudaStream;
+
+use super::{Buffer, InFlight, Marker, Submission};
+use crate::{
+    Result,
+    driver::{
+        Event,
+        copy::{self, Direction, Rows},
+    },
+};
+
+/// A buffer whose work is being queued. If that stops half way, by an error or a panic, the
+/// buffer still outlasts whatever was queued.
+pub(crate) struct Launch<'a, B: Buffer> {
+    held: Option<(B, Arc<Event>)>,
+    /// The address of the buffer's first element, and the number of elements.
+    pub(crate) extent: (usize, usize),
+    /// Whether any work that uses the buffer may have been queued.
+    pub(crate) queued: bool,
+    pub(crate) submission: Submission<'a>,
+}
+
+/// Lets `queue` put work for `buffer` on the stream, and marks its end. If nothing was queued, an
+/// error carries the buffer.
+#[inline]
+pub(crate) fn launch<'a, B: Buffer>(
+    buffer: B,
+    stream: &'a Arc<CudaStream>,
+    queue: impl FnOnce(&mut Launch<'a, B>) -> Result<()>,
+) -> Result<InFlight<B>> {
+    let ready = Submission::open(stream).and_then(|s| Ok((buffer.prepare(stream.context())?, s)));
+    let (event, submission) = match ready {
+        Ok(ready) => ready,
+        Err(error) => return Err(error.with_buffer(buffer)),
+    };
+    let extent = buffer.extent();
+    let mut launch = Launch { held: Some((buffer, event)), extent, queued: false, submission };
+    match queue(&mut launch) {
+        Ok(()) => launch.mark(),
+        Err(error) if launch.queued => Err(error),
+        Err(error) => Err(error.with_buffer(launch.held.take().expect("not marked yet").0)),
+    }
+}
+
+impl<B: Buffer> Launch<'_, B> {
+    /// Queues a copy.
+    ///
+    /// # Safety
+    ///
+    /// The host rows lie in the buffer, which is writable if they are copied down. The device rows
+    /// lie in a buffer that the submission has taken for this direction, or that outlasts the copy.
+    #[inline]
+    pub(crate) unsafe fn copy(&mut self, direction: Direction, rows: Rows) -> Result<()> {
+        let Submission { stream, scope, .. } = &self.submission;
+        // SAFETY: the caller's promise; and from here on the flight owns the buffer.
+        unsafe { copy::transfer(direction, rows, stream, scope)? };
+        self.queued = true;
+        Ok(())
+    }
+
+    #[inline]
+    fn mark(&mut self) -> Result<InFlight<B>> {
+        let (buffer, event) = self.held.take().expect("marked once");
+        let Submission { stream, id, scope, .. } = &self.submission;
+        buffer.departed();
+        match Marker::record(event, stream, *id, scope) {
+            Ok(marker) => Ok(InFlight::new(buffer, marker)),
+            Err(fault) => {
+                buffer.lose(fault);
+                Err(fault.lost())
+            }
+        }
+    }
+}
+
+impl<B: Buffer> Drop for Launch<'_, B> {
+    #[inline]
+    fn drop(&mut self) {
+        if self.queued && self.held.is_some() {
+            _ = self.mark();
+        }
+    }
+}

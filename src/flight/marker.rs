@@ -1,0 +1,82 @@
+//! The mark that follows a copy in its stream, and the pool of events for such marks.
+
+use std::sync::{
+    Arc,
+    atomic::{AtomicU64, Ordering::SeqCst},
+};
+
+use crossbeam::utils::CachePadded;
+use cudarc::driver::{CudaContext, CudaStream};
+use parking_lot::Mutex;
+
+use crate::driver::{Event, Fault, Kept, Scope, StreamId};
+
+/// Ticks once after each record call.
+static CLOCK: CachePadded<AtomicU64> = CachePadded::new(AtomicU64::new(0));
+
+/// Where a mark stands in its stream.
+#[derive(Clone, Copy)]
+pub(crate) struct Position {
+    pub(super) stream: StreamId,
+    /// The clock before and after the record call.
+    began: u64,
+    pub(super) ended: u64,
+}
+
+impl Position {
+    /// Whether this mark is certain to be reached before `later`. Marks that two threads recorded
+    /// at the same time have no known order.
+    pub(super) fn precedes(self, later: Position) -> bool {
+        self.stream.is(later.stream) && self.ended < later.began
+    }
+}
+
+#[expect(missing_debug_implementations, reason = "users cannot name it")]
+pub struct Marker {
+    pub(crate) event: Arc<Event>,
+    pub(crate) position: Position,
+    /// Dropping a context's last stream would turn cudarc's own tracking off under the copy.
+    _stream: Kept<CudaStream>,
+}
+
+impl Marker {
+    #[inline]
+    pub(super) fn record(
+        event: Arc<Event>,
+        stream: &Arc<CudaStream>,
+        id: StreamId,
+        scope: &Scope<'_>,
+    ) -> Result<Marker, Fault> {
+        let began = CLOCK.load(SeqCst);
+        event.get().record(stream, scope)?;
+        let position = Position { stream: id, began, ended: CLOCK.fetch_add(1, SeqCst) };
+        Ok(Marker { event, position, _stream: Kept::new(stream) })
+    }
+}
+
+/// Events whose marks have been reached, of any context.
+#[derive(Default)]
+pub(crate) struct Events(Mutex<Vec<Arc<Event>>>);
+
+impl Events {
+    #[inline]
+    pub(crate) fn take(&self, context: &Arc<CudaContext>) -> Result<Arc<Event>, Fault> {
+        let mut spare = self.0.lock();
+        match spare.iter().rposition(|event| event.get().context.cu_ctx() == context.cu_ctx()) {
+            Some(index) => Ok(spare.swap_remove(index)),
+            None => {
+                drop(spare);
+                Event::new(context).map(Arc::new)
+            }
+        }
+    }
+
+    pub(crate) fn give(&self, events: impl IntoIterator<Item = Arc<Event>>) {
+        self.0.lock().extend(events);
+    }
+
+    pub(crate) fn clear(&self) {
+        let spare = std::mem::take(&mut *self.0.lock());
+        drop(spare);
+    }
+}

@@ -1,0 +1,122 @@
+//! A lease of one value.
+
+use std::{
+    fmt,
+    ops::{Deref, DerefMut},
+    sync::Arc,
+};
+
+use bytemuck::Pod;
+use cudarc::driver::{CudaContext, CudaStream, DevicePtr};
+
+use super::{Lease, Pool};
+use crate::{
+    Result,
+    driver::{Event, Fault},
+    flight::{Carried, Exclusive, Marker, download_methods, upload_methods},
+};
+
+/// One pinned value from a [`Pool`]. It derefs to `T`, and copies as a [`Lease`] of one element.
+pub struct LeaseBox<T: Pod>(Lease<T>);
+
+impl Pool {
+    /// Leases a box that holds `value`. It grows and waits as [`lease`](Self::lease) does.
+    pub fn lease_box<T: Pod>(&self, value: T) -> Result<LeaseBox<T>> {
+        self.lease_from_slice(&[value]).map(LeaseBox)
+    }
+
+    /// Leases a box without clearing it. It is safe to read, since any bytes are a valid `T`.
+    pub fn lease_box_uninit<T: Pod>(&self) -> Result<LeaseBox<T>> {
+        self.lease(1).map(LeaseBox)
+    }
+
+    /// Reads back the first element of `src`, such as a loss. It blocks until the work queued on
+    /// `stream` so far has ended.
+    pub fn download_value<T: Pod, D: DevicePtr<T>>(
+        &self,
+        src: &D,
+        stream: &Arc<CudaStream>,
+    ) -> Result<T> {
+        let copy = self.lease_box_uninit::<T>()?.download(src, stream);
+        Ok(*copy.map_err(crate::Error::without_buffer)?.wait()?)
+    }
+}
+
+impl<T: Pod> LeaseBox<T> {
+    upload_methods!();
+    download_methods!();
+
+    /// As [`Lease::into_raw`].
+    #[must_use = "the block leaks unless this pointer is passed to `from_raw`"]
+    pub fn into_raw(self) -> *mut T {
+        self.0.into_raw()
+    }
+
+    /// As [`Lease::from_raw`]. A lease too short for one `T` is an error too.
+    ///
+    /// # Safety
+    ///
+    /// As for [`Lease::from_raw`].
+    pub unsafe fn from_raw(pointer: *mut T) -> Result<LeaseBox<T>> {
+        let mut lease = Lease::reclaim(pointer.addr(), 1)?;
+        lease.truncate(1);
+        Ok(LeaseBox(lease))
+    }
+}
+
+impl<T: Pod> From<LeaseBox<T>> for Lease<T> {
+    fn from(value: LeaseBox<T>) -> Lease<T> {
+        value.0
+    }
+}
+
+impl<T: Pod> Deref for LeaseBox<T> {
+    type Target = T;
+
+    fn deref(&self) -> &T {
+        &self.0[0]
+    }
+}
+
+impl<T: Pod> DerefMut for LeaseBox<T> {
+    fn deref_mut(&mut self) -> &mut T {
+        &mut self.0[0]
+    }
+}
+
+impl<T: Pod + fmt::Debug> fmt::Debug for LeaseBox<T> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_tuple("LeaseBox").field(&**self).finish()
+    }
+}
+
+impl<T: Pod> Carried for LeaseBox<T> {
+    type Item = T;
+
+    fn extent(&self) -> (usize, usize) {
+        self.0.extent()
+    }
+
+    fn prepare(&self, context: &Arc<CudaContext>) -> Result<Arc<Event>> {
+        self.0.prepare(context)
+    }
+
+    fn departed(&self) {
+        self.0.departed();
+    }
+
+    fn arrived(&self, event: Arc<Event>) {
+        self.0.arrived(event);
+    }
+
+    fn abandon(self, marker: Marker) {
+        self.0.abandon(marker);
+    }
+
+    fn lose(self, fault: Fault) {
+        self.0.lose(fault);
+    }
+}
+
+// SAFETY: it is a lease.
+unsafe impl<T: Pod> Exclusive for LeaseBox<T> {}

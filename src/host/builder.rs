@@ -1,0 +1,118 @@
+//! Building a host pool.
+
+use std::{sync::Arc, time::Duration};
+
+use cudarc::driver::CudaContext;
+
+use super::{Config, Core, Pool, tier::Host};
+use crate::{
+    MIB, Result, Source,
+    central::Limits,
+    os,
+    source::{Chunks, Hygiene, Unpinned},
+};
+
+/// The settings of a [`Pool`], from [`Pool::builder`]. A later setting replaces an earlier one.
+#[derive(Clone, Debug, Default)]
+#[must_use]
+pub struct Builder(Config);
+
+impl Builder {
+    /// The most bytes that the pool may ever take from the driver. It is rounded down to whole
+    /// pages, or to whole pieces of 2 MiB for [`Source::Expandable`].
+    ///
+    /// The default is a quarter of the memory that the process may use: the machine's, or its
+    /// container's if that is less.
+    pub fn limit(self, bytes: usize) -> Builder {
+        Builder(Config { limit: Some(bytes), ..self.0 })
+    }
+
+    /// Bytes to pin at once, as one range, rounded up as a lease of that size would be. It is a
+    /// head start and not a floor: trimming may give it back. The default is none.
+    pub fn reserve(self, bytes: usize) -> Builder {
+        Builder(Config { reserve: Some(bytes), ..self.0 })
+    }
+
+    /// The kind of memory. The default is [`Source::AllocHost`].
+    pub fn source(self, source: Source) -> Builder {
+        Builder(Config { source: Some(source), ..self.0 })
+    }
+
+    /// The NUMA node for [`Source::HugePages`] or [`Source::Expandable`]. The default is the one
+    /// nearest the GPU. Where binding fails, the pool logs why and works without it.
+    pub fn numa_node(self, node: u32) -> Builder {
+        Builder(Config { numa_node: Some(node), ..self.0 })
+    }
+
+    /// Gives back free chunks that have not been needed for this long, within twice that time.
+    /// It is off by default, because [unpinning](Pool::trim) stalls the process.
+    pub fn release_idle_after(self, idle: Duration) -> Builder {
+        Builder(Config { release_idle_after: Some(idle), ..self.0 })
+    }
+
+    /// For finding bugs: fills returned blocks with `0xDB`, and checks them before reuse. A write
+    /// after return fails the next lease of those bytes with
+    /// [`WriteAfterReturn`](crate::Error::WriteAfterReturn), or is logged when they are unpinned.
+    /// Thread caches are off.
+    pub fn check(self, on: bool) -> Builder {
+        Builder(Config { check: Some(on), ..self.0 })
+    }
+
+    /// For programs that mix tenants' data: zeroes each block when it comes back, so that no
+    /// lease holds an earlier one's data. Thread caches are off.
+    pub fn scrub(self, on: bool) -> Builder {
+        Builder(Config { scrub: Some(on), ..self.0 })
+    }
+
+    /// Applies the settings that `config` has, and keeps the others.
+    pub fn config(self, config: Config) -> Builder {
+        Builder(config.or(self.0))
+    }
+
+    /// Builds the pool. It can feed streams of any context, and keeps this one alive.
+    ///
+    /// # Errors
+    ///
+    /// [`Config`](crate::Error::Config) for a bad setting,
+    /// [`Unsupported`](crate::Error::Unsupported) for a source that the driver or device lacks,
+    /// and [`OutOfMemory`](crate::Error::OutOfMemory) if the reserve cannot be pinned.
+    pub fn build(self, context: &Arc<CudaContext>) -> Result<Pool> {
+        let (limits, source) = (self.limits()?, self.0.source.unwrap_or_default());
+        let chunks = source.open(context, limits.limit, self.0.numa_node)?;
+        self.finish(chunks, limits, Some((source, context.cu_device())))
+    }
+
+    /// Builds the same pool over ordinary memory, with no CUDA: for laptops and for tests. The
+    /// source and the NUMA node play no part.
+    pub fn build_unpinned(self) -> Result<Pool> {
+        let limits = self.limits()?;
+        self.finish(Box::new(Unpinned::default()), limits, None)
+    }
+
+    fn limits(&self) -> Result<Limits> {
+        // A multiple of every source's largest piece.
+        let default = || os::memory::usable().map(|all| (all / 4 / (16 * MIB)).max(1) * 16 * MIB);
+        let (limit, reserve) =
+            (self.0.limit.map_or_else(default, Ok)?, self.0.reserve.unwrap_or(0));
+        Limits { limit, reserve, idle: self.0.release_idle_after }.check()
+    }
+
+    fn finish(
+        self,
+        chunks: Box<dyn Chunks>,
+        limits: Limits,
+        origin: Option<(Source, i32)>,
+    ) -> Result<Pool> {
+        let hygiene =
+            Hygiene { check: self.0.check == Some(true), scrub: self.0.scrub == Some(true) };
+        let core =
+            Core::new(hygiene.around(chunks), limits, Host::new(limits.limit, hygiene, origin));
+        if hygiene.is_on() {
+            core.stop_caching(&mut core.lock());
+        }
+        // Made first, so that a failure to start tears down what was pinned.
+        let pool = Pool::around(Arc::clone(&core));
+        core.start(limits.reserve)?;
+        Ok(pool)
+    }
+}

@@ -1,0 +1,228 @@
+//! Ownership of one block, with no element type: what every kind of host lease is made of.
+
+use std::{alloc::Layout, mem::ManuallyDrop, ptr::NonNull, sync::Arc};
+
+use cudarc::driver::CudaContext;
+
+use super::{
+    Core,
+    cache::{Own, bump},
+    tier::Dropped,
+};
+use crate::{
+    Result, Source,
+    carve::{Block, Class, PAGE},
+    central::Wait,
+    driver::{Event, Fault},
+    flight::Marker,
+    source::Hygiene,
+};
+
+/// Gives empty leases an address that no block and no other object has.
+#[repr(align(4096))]
+struct Nowhere(#[expect(dead_code)] u8);
+static NOWHERE: Nowhere = Nowhere(0);
+
+pub(super) fn empty_address(align: usize) -> usize {
+    if align > PAGE { align } else { (&raw const NOWHERE).expose_provenance() }
+}
+
+pub(super) struct Claim {
+    /// `None` for an empty lease. It is no counted reference: cloning one `Arc` for each lease
+    /// would cost 700 ns on 16 threads. The pool instead stays alive while any block is held.
+    core: Option<NonNull<Core>>,
+    block: Block,
+    /// Where the elements start in the block. Only types aligned beyond a page need it.
+    offset: u32,
+    /// Bytes of the block beyond the request.
+    rounding: u32,
+}
+
+// SAFETY: a claim is the one owner of its block, and the pool is `Sync`.
+unsafe impl Send for Claim {}
+// SAFETY: as above.
+unsafe impl Sync for Claim {}
+
+/// A request that is not empty, and that the limit can hold.
+#[derive(Clone, Copy)]
+pub(super) struct Request {
+    pub(super) class: Class,
+    pub(super) bytes: usize,
+    align: usize,
+}
+
+impl Request {
+    /// `Ok(None)` if the request needs no memory.
+    #[inline]
+    pub(super) fn new(core: &Core, element: Layout, len: usize) -> Result<Option<Request>> {
+        core.process.check()?;
+        let (bytes, align) = (element.size() as u128 * len as u128, element.align());
+        if bytes == 0 {
+            return Ok(None);
+        }
+        let class = core.class_for(bytes, bytes + align.saturating_sub(PAGE) as u128)?;
+        Ok(Some(Request { class, bytes: bytes as usize, align }))
+    }
+}
+
+impl Claim {
+    pub(super) fn empty(align: usize) -> Claim {
+        let block = Block { addr: empty_address(align), id: 0, class: Class::from_index(0) };
+        Claim { core: None, block, offset: 0, rounding: 0 }
+    }
+
+    /// A claim from the thread's own shelf. This touches nothing that another thread writes.
+    #[inline(always)]
+    pub(super) fn warm(core: &Core, element: Layout, len: usize) -> Option<Claim> {
+        let bytes = element.size().checked_mul(len).filter(|_| element.align() <= PAGE)?;
+        let own = Own::recent(core)?;
+        let block = own.take(Class::of(bytes)?)?;
+        let rounding = block.size() - bytes;
+        bump(&own.cache().tally.rounding, rounding);
+        Hygiene::allow(block.addr..block.addr + bytes);
+        Some(Claim { core: Some(core.into()), block, offset: 0, rounding: rounding as u32 })
+    }
+
+    #[inline(never)]
+    pub(super) fn new(core: &Core, element: Layout, len: usize, wait: Wait) -> Result<Claim> {
+        let Some(request) = Request::new(core, element, len)? else {
+            return Ok(Claim::empty(element.align()));
+        };
+        let block = match core.take_ready(request.class) {
+            Some(block) => block,
+            None => core.acquire(request.class, request.bytes, wait)?,
+        };
+        Claim::of(core, block, request)
+    }
+
+    /// Claims a block that was just taken for `request`.
+    #[inline]
+    pub(super) fn of(core: &Core, block: Block, request: Request) -> Result<Claim> {
+        let offset = block.addr.wrapping_neg() & (request.align - 1);
+        let rounding = block.size() - request.bytes;
+        core.count(|tally| &tally.rounding, rounding);
+        let claim = Claim {
+            core: Some(core.into()),
+            block,
+            offset: offset as u32,
+            rounding: rounding as u32,
+        };
+        // SAFETY: the claim owns the block. If this fails, its drop poisons the block afresh.
+        unsafe { core.tier.hygiene.verify(block.range())? };
+        Hygiene::allow(claim.addr()..claim.addr() + request.bytes);
+        Ok(claim)
+    }
+
+    #[inline(always)]
+    pub(super) fn addr(&self) -> usize {
+        self.block.addr + self.offset as usize
+    }
+
+    pub(super) fn is_empty(&self) -> bool {
+        self.core.is_none()
+    }
+
+    #[inline(always)]
+    fn core(&self) -> Option<&Core> {
+        // SAFETY: the pool keeps itself alive until every claim has given up its block.
+        self.core.map(|core| unsafe { core.as_ref() })
+    }
+
+    pub(super) fn source(&self) -> Option<Source> {
+        self.core()?.tier.origin.map(|(source, _)| source)
+    }
+
+    /// See [`Carried::prepare`](crate::flight::Carried::prepare).
+    #[inline]
+    pub(super) fn prepare(&self, context: &Arc<CudaContext>) -> Result<Arc<Event>> {
+        let Some(core) = self.core() else { return Ok(Arc::new(Event::new(context)?)) };
+        core.process.check()?;
+        if core.tier.origin.is_some_and(|(_, device)| device != context.cu_device()) {
+            core.with_source(|source| source.admit(context))?;
+        }
+        Ok(core.tier.events.take(context)?)
+    }
+
+    #[inline]
+    pub(super) fn recycle(&self, event: Arc<Event>) {
+        self.core()
+            .into_iter()
+            .zip([event])
+            .for_each(|(core, event)| core.tier.events.give([event]));
+    }
+
+    /// Counts the block as in flight, or no longer.
+    #[inline]
+    pub(super) fn set_flying(&self, flying: bool) {
+        if let Some(core) = self.core() {
+            let size = self.block.size();
+            core.count(|tally| &tally.flying, if flying { size } else { size.wrapping_neg() });
+        }
+    }
+
+    /// Gives the block back once the markers have been reached.
+    #[inline]
+    pub(super) fn drop_after(self, marker: Marker, more: Vec<Marker>) {
+        let Some((core, block)) = self.dissolve() else { return };
+        let mut state = core.lock();
+        state.drop_after_copies(Dropped { block, marker, more });
+        core.let_go(state);
+    }
+
+    /// Gives up on the block for good.
+    #[cold]
+    pub(super) fn write_off(self, fault: Fault) {
+        let Some((core, block)) = self.dissolve() else { return };
+        tracing::error!(%fault, bytes = block.size(), "a copy's block is written off");
+        let mut state = core.lock();
+        state.write_off(block, Some(fault));
+        core.let_go(state);
+    }
+
+    /// Ends the claim without giving the block back. In a forked child there is nothing to do.
+    #[inline]
+    fn dissolve(self) -> Option<(Arc<Core>, Block)> {
+        let claim = ManuallyDrop::new(self);
+        let core = claim.core().filter(|core| !core.process.forked())?;
+        core.count(|tally| &tally.rounding, (claim.rounding as usize).wrapping_neg());
+        Some((core.share(), claim.block))
+    }
+}
+
+impl Drop for Claim {
+    #[inline(always)]
+    fn drop(&mut self) {
+        let (Some(core), block, rounding) = (self.core, self.block, self.rounding) else { return };
+        let rounding = (rounding as usize).wrapping_neg();
+        Hygiene::forbid(block.range());
+        // SAFETY: the pool is alive while the block is held. Once the block is on the shelf,
+        // another thread may end the pool, but this thread's slot keeps the struct.
+        match Own::recent(unsafe { core.as_ref() }) {
+            Some(own) if own.put(block) => bump(&own.cache().tally.rounding, rounding),
+            // SAFETY: this claim held the block, and is over.
+            _ => unsafe { give_back(core, block, rounding) },
+        }
+    }
+}
+
+/// # Safety
+///
+/// The caller holds `block`, of this pool, and nothing uses it any more.
+#[inline(never)]
+unsafe fn give_back(core: NonNull<Core>, block: Block, rounding: usize) {
+    // SAFETY: the pool is alive while the block is held. After that, this reference is used only
+    // on the path where the thread's slot keeps the struct.
+    let core = unsafe { core.as_ref() };
+    if core.process.forked() {
+        return;
+    }
+    core.count(|tally| &tally.rounding, rounding);
+    if !Own::recent(core).is_some_and(|own| own.pass_on(core, block)) {
+        // SAFETY: the caller's promise. A pool with hygiene has no caches, so this always runs.
+        unsafe { core.tier.hygiene.returned(block.range()) };
+        let core = core.share();
+        let mut state = core.lock();
+        state.give(block);
+        core.let_go(state);
+    }
+}

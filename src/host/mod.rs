@@ -1,0 +1,26 @@
+//! The host pool: leases of pinned memory, and the caches in front of the central pool.
+
+#[cfg(feature = "ndarray")]
+mod array;
+mod boxed;
+mod builder;
+mod cache;
+mod claim;
+mod config;
+mod depot;
+mod exchange;
+mod lease;
+mod pool;
+mod raw;
+mod shared;
+mod shelf;
+mod tier;
+
+pub use boxed::LeaseBox;
+pub use builder::Builder;
+pub use config::Config;
+pub use lease::Lease;
+pub use pool::Pool;
+pub use shared::SharedLease;
+
+type Core = crate::central::Central<tier::Host>;

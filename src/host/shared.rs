@@ -1,0 +1,125 @@
+//! A read-only lease with many holders.
+
+use std::{fmt, ops::Deref, sync::Arc};
+
+use bytemuck::Pod;
+use cudarc::driver::CudaContext;
+use parking_lot::Mutex;
+
+use super::Lease;
+use crate::{
+    Result,
+    driver::{Event, Fault},
+    flight::{Carried, Marker, upload_methods},
+};
+
+/// A [`Lease`] that has become shared and read-only. Clones of it can be uploaded on several
+/// streams or GPUs at once, while the CPU reads it.
+///
+/// The block goes back when the last clone has been dropped and the last copy has ended. Until the
+/// last clone is gone, statistics count it as leased.
+pub struct SharedLease<T: Pod>(Arc<Inner<T>>);
+
+struct Inner<T: Pod> {
+    /// `None` only while this drops.
+    lease: Option<Lease<T>>,
+    abandoned: Mutex<Abandoned>,
+}
+
+/// What the block must outlast, of the copies that nobody waits for.
+#[derive(Default)]
+struct Abandoned {
+    markers: Vec<Marker>,
+    /// How many there were after finished ones were last pruned.
+    pruned_to: usize,
+    lost: Option<Fault>,
+}
+
+impl<T: Pod> Lease<T> {
+    /// Makes the lease shared and read-only.
+    pub fn into_shared(self) -> SharedLease<T> {
+        SharedLease(Arc::new(Inner { lease: Some(self), abandoned: Mutex::default() }))
+    }
+}
+
+impl<T: Pod> SharedLease<T> {
+    upload_methods!();
+
+    fn lease(&self) -> &Lease<T> {
+        self.0.lease.as_ref().expect("present until dropped")
+    }
+}
+
+impl<T: Pod> Carried for SharedLease<T> {
+    type Item = T;
+
+    fn extent(&self) -> (usize, usize) {
+        self.lease().extent()
+    }
+
+    /// Also forgets copies that have ended, so that a lease that is uploaded for ever stays small.
+    /// That happens here because a drop must not ask the driver.
+    fn prepare(&self, context: &Arc<CudaContext>) -> Result<Arc<Event>> {
+        let event = self.lease().prepare(context)?;
+        let mut abandoned = self.0.abandoned.lock();
+        if abandoned.markers.len() >= 2 * abandoned.pruned_to + 16 {
+            let mut markers = std::mem::take(&mut abandoned.markers);
+            drop(abandoned);
+            let ended = |marker: &mut Marker| matches!(marker.event.get().is_done(), Ok(true));
+            markers.extract_if(.., ended).for_each(|marker| self.arrived(marker.event));
+            let mut abandoned = self.0.abandoned.lock();
+            abandoned.pruned_to = markers.len();
+            abandoned.markers.append(&mut markers);
+        }
+        Ok(event)
+    }
+
+    fn arrived(&self, event: Arc<Event>) {
+        self.lease().claim.recycle(event);
+    }
+
+    fn abandon(self, marker: Marker) {
+        self.0.abandoned.lock().markers.push(marker);
+    }
+
+    fn lose(self, fault: Fault) {
+        self.0.abandoned.lock().lost = Some(fault);
+    }
+}
+
+impl<T: Pod> Drop for Inner<T> {
+    fn drop(&mut self) {
+        let Abandoned { mut markers, lost, .. } = std::mem::take(self.abandoned.get_mut());
+        match (self.lease.take(), lost, markers.pop()) {
+            (Some(lease), Some(fault), _) => lease.claim.write_off(fault),
+            (Some(lease), None, Some(marker)) => lease.claim.drop_after(marker, markers),
+            _ => {}
+        }
+    }
+}
+
+impl<T: Pod> Clone for SharedLease<T> {
+    fn clone(&self) -> Self {
+        SharedLease(Arc::clone(&self.0))
+    }
+}
+
+impl<T: Pod> Deref for SharedLease<T> {
+    type Target = [T];
+
+    fn deref(&self) -> &[T] {
+        self.lease()
+    }
+}
+
+impl<T: Pod> AsRef<[T]> for SharedLease<T> {
+    fn as_ref(&self) -> &[T] {
+        self
+    }
+}
+
+impl<T: Pod> fmt::Debug for SharedLease<T> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_tuple("SharedLease").field(self.lease()).finish()
+    }
+}

@@ -1,0 +1,257 @@
+//! What the host pool adds to the central pool: thread caches, dropped copies, and its own end.
+
+use std::{
+    mem,
+    sync::{
+        Arc,
+        atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed},
+    },
+};
+
+use crossbeam::utils::CachePadded;
+
+use super::{
+    Core,
+    cache::{self, Cache, Tally},
+    depot::Depot,
+    shelf::{self, BINS},
+};
+use crate::{
+    ClassStats, MIB, Source, Stats,
+    carve::{Block, Class},
+    central::{Guard, State, Tier},
+    driver::Fault,
+    flight::{Events, Marker, Position, Probe, Queues},
+    os::backoff::Backoff,
+    source::Hygiene,
+    sync::Mutex,
+};
+
+/// While free runs last, dropped copies are collected once they add up to this many bytes or this
+/// many copies. One question to the driver then answers for all of them.
+const COLLECT_BYTES: usize = MIB;
+const COLLECT_COPIES: usize = 128;
+
+pub(super) struct Host {
+    pub(super) hygiene: Hygiene,
+    /// The source and its device, unless the pool is unpinned.
+    pub(super) origin: Option<(Source, i32)>,
+    torn_down: AtomicBool,
+    pub(super) depot: Depot,
+    /// The figures of threads that have no cache, or have ended.
+    pub(super) tally: CachePadded<Tally>,
+    pub(super) events: CachePadded<Events>,
+    /// Held while the driver is asked, which is why drops go to [`Locked::inbox`] instead.
+    copies: Mutex<Queues<Dropped>>,
+}
+
+#[derive(Default)]
+pub(super) struct Locked {
+    pub(super) caches: slab::Slab<Arc<Cache>>,
+    /// Copies dropped since the last collection, and their bytes.
+    inbox: Vec<Dropped>,
+    inbox_bytes: usize,
+    /// How many streams had a copy pending after the last collection.
+    streams: usize,
+    /// The pool's hold on itself, which stands in for a reference count in every lease.
+    pub(super) keep_alive: Option<Arc<Core>>,
+    /// Whether every `Pool` handle is gone.
+    closed: bool,
+}
+
+/// A block that comes back once all of its markers have been reached.
+pub(super) struct Dropped {
+    pub(super) block: Block,
+    pub(super) marker: Marker,
+    pub(super) more: Vec<Marker>,
+}
+
+impl Probe for Dropped {
+    fn position(&self) -> Position {
+        self.marker.position
+    }
+
+    fn probe(&self) -> Result<bool, Fault> {
+        self.marker.event.get().is_done()
+    }
+}
+
+impl Host {
+    pub(super) fn new(limit: usize, hygiene: Hygiene, origin: Option<(Source, i32)>) -> Host {
+        Host {
+            hygiene,
+            origin,
+            torn_down: AtomicBool::new(false),
+            depot: Depot::new(shelf::bound(limit)),
+            tally: CachePadded::default(),
+            events: CachePadded::default(),
+            copies: Mutex::default(),
+        }
+    }
+
+    pub(super) fn is_torn_down(&self) -> bool {
+        self.torn_down.load(Relaxed)
+    }
+}
+
+impl Locked {
+    /// A collection asks about every stream, so more streams make it rarer.
+    #[inline]
+    pub(super) fn collection_is_due(&self) -> bool {
+        self.inbox.len() > self.streams / 2
+            && (self.inbox_bytes >= COLLECT_BYTES || self.inbox.len() >= COLLECT_COPIES)
+    }
+}
+
+impl Tier for Host {
+    type Locked = Locked;
+
+    fn reclaim(core: &Core, state: &mut State<Host>) {
+        let State { heap, local, .. } = state;
+        // SAFETY: the state is the locked one, and the gate has just closed.
+        unsafe { cache::visit_all(&local.caches, |shelf| shelf.drain(|block| heap.give(block))) };
+        core.tier.depot.drain(|block| heap.give(block));
+    }
+
+    fn collect(core: &Core, _: bool) {
+        core.collect(true);
+    }
+}
+
+impl Core {
+    /// Frees the blocks of dropped copies that have ended. Unless `exact`, a few may stay.
+    pub(super) fn collect(&self, exact: bool) {
+        if self.lock().dropped == 0 {
+            return;
+        }
+        let mut copies = self.tier.copies.lock();
+        let inbox = {
+            let local = &mut self.lock().local;
+            let spare = Vec::with_capacity(local.inbox.len());
+            local.inbox_bytes = 0;
+            mem::replace(&mut local.inbox, spare)
+        };
+        let (mut ended, mut markers) =
+            (Vec::with_capacity(inbox.len()), Vec::with_capacity(inbox.len()));
+        let mut unswept = inbox;
+        loop {
+            unswept.drain(..).for_each(|dropped| copies.push(dropped));
+            copies.sweep(exact, |mut dropped, result| match (result, dropped.more.pop()) {
+                (Ok(()), Some(next)) => {
+                    markers.push(mem::replace(&mut dropped.marker, next));
+                    unswept.push(dropped);
+                }
+                _ => {
+                    ended.push((dropped.block, result));
+                    markers.push(dropped.marker);
+                }
+            });
+            if unswept.is_empty() {
+                break;
+            }
+        }
+        for (block, _) in ended.iter().filter(|(_, result)| result.is_ok()) {
+            // SAFETY: the block's last copy has ended, and its lease is gone.
+            unsafe { self.tier.hygiene.returned(block.range()) };
+        }
+        // Dropping the markers lets go of their streams, which may call the driver.
+        let events: Vec<_> = markers.into_iter().map(|marker| marker.event).collect();
+        self.tier.events.give(events);
+
+        // Locked before the queues are let go, so the next collector finds these blocks free.
+        let mut state = self.lock();
+        state.local.streams = copies.streams();
+        drop(copies);
+        for &(block, result) in &ended {
+            state.dropped -= block.size();
+            match result {
+                Ok(()) => state.give(block),
+                Err(fault) => state.write_off(block, Some(fault)),
+            }
+        }
+        self.settle(state);
+        for (block, fault) in ended.iter().filter_map(|(block, r)| Some((block, r.err()?))) {
+            tracing::error!(%fault, bytes = block.size(), "a dropped copy's block is written off");
+        }
+    }
+
+    /// Adds to one of the figures, from any thread.
+    #[inline]
+    pub(super) fn count(&self, figure: impl Fn(&Tally) -> &AtomicUsize, amount: usize) {
+        match cache::Own::find(self) {
+            Some(own) => cache::bump(figure(&own.cache().tally), amount),
+            None => _ = figure(&self.tier.tally).fetch_add(amount, Relaxed),
+        }
+    }
+
+    /// Called when the last `Pool` handle drops.
+    pub(super) fn close(&self) {
+        let mut state = self.lock();
+        state.local.closed = true;
+        self.stop_caching(&mut state);
+        self.let_go(state);
+    }
+
+    /// Unlocks after an owner has given up its hold, and ends the pool if that was the last.
+    /// The caller must keep this struct alive by other means.
+    pub(super) fn let_go(&self, mut state: Guard<'_, Host>) {
+        let held = state.heap.taken() - state.dropped - state.stats.written_off;
+        let last =
+            if state.local.closed && held == 0 { state.local.keep_alive.take() } else { None };
+        self.settle(state);
+        if last.is_some() {
+            let backoff = Backoff::new();
+            self.collect(true);
+            while self.lock().dropped > 0 {
+                backoff.pause();
+                self.collect(true);
+            }
+            self.tier.events.clear();
+            self.tear_down();
+            self.tier.torn_down.store(true, Relaxed);
+        }
+    }
+
+    pub(super) fn stats(&self) -> Stats {
+        self.collect(true);
+        let state = self.lock();
+        let caches = || state.local.caches.iter().map(|(_, cache)| cache);
+        let sum = |figure: fn(&Tally) -> &AtomicUsize| {
+            let tallies = caches().map(|cache| &cache.tally).chain([&*self.tier.tally]);
+            let sum =
+                tallies.fold(0_usize, |sum, tally| sum.wrapping_add(figure(tally).load(Relaxed)));
+            // Read on the move, a subtraction can be seen without its addition.
+            sum.cast_signed().max(0).cast_unsigned()
+        };
+        let cached = caches().map(|cache| cache.bytes.load(Relaxed)).sum::<usize>();
+        Stats {
+            cache_hits: sum(|tally| &tally.hits) as u64,
+            rounding: sum(|tally| &tally.rounding),
+            ..state.stats(cached + self.tier.depot.bytes(), sum(|tally| &tally.flying))
+        }
+    }
+
+    pub(super) fn class_stats(&self) -> ClassStats {
+        self.collect(true);
+        let state = self.lock();
+        let classes: Vec<Class> = state.heap.census().map(|(class, _)| class).collect();
+        let mut cached = vec![0; classes.last().map_or(BINS, |class| class.index() + 1)];
+        self.pause(&state, || {
+            let count = |shelf: &mut shelf::Shelf| {
+                classes.iter().for_each(|&class| cached[class.index()] += shelf.count(class));
+            };
+            // SAFETY: the state is locked, and `pause` keeps the gate closed.
+            unsafe { cache::visit_all(&state.local.caches, count) };
+        });
+        state.class_stats(|class| cached[class.index()] + self.tier.depot.count(class))
+    }
+}
+
+impl State<Host> {
+    #[inline]
+    pub(super) fn drop_after_copies(&mut self, dropped: Dropped) {
+        self.expect_back(dropped.block);
+        self.local.inbox_bytes += dropped.block.size();
+        self.local.inbox.push(dropped);
+    }
+}

@@ -1,0 +1,34 @@
+//! Pacing for polls of the GPU.
+//!
+//! CUDA cannot wait for the first of several events, and an event that a thread can sleep on
+//! (`CU_EVENT_BLOCKING_SYNC`) adds 1.5 us to every copy. So the pool polls.
+
+use std::time::{Duration, Instant};
+
+/// The shortest sleep takes about 80 us, so a wait that may end sooner is better spent awake.
+const AWAKE: Duration = Duration::from_micros(100);
+const SHORTEST: Duration = Duration::from_micros(10);
+/// A thousand polls a second cost about 1% of a core.
+const LONGEST: Duration = Duration::from_millis(1);
+
+pub(crate) struct Backoff(Instant);
+
+impl Backoff {
+    pub(crate) fn new() -> Backoff {
+        Backoff(Instant::now())
+    }
+
+    /// How long to sleep before the next poll: a sixteenth of the wait so far.
+    pub(crate) fn interval(&self) -> Duration {
+        (self.0.elapsed() / 16).clamp(SHORTEST, LONGEST)
+    }
+
+    /// Pauses a thread that has nothing else to wait for.
+    pub(crate) fn pause(&self) {
+        if self.0.elapsed() < AWAKE {
+            std::thread::yield_now();
+        } else {
+            std::thread::sleep(self.interval());
+        }
+    }
+}

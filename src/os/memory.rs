@@ -1,0 +1,101 @@
+//! Ordinary memory: how much there is, mapping it, and filling it quickly.
+
+use std::{io, num::NonZero, ops::Range, sync::LazyLock, thread};
+
+use memmap2::MmapMut;
+use sysinfo::{MemoryRefreshKind, ProcessRefreshKind, ProcessesToUpdate, System};
+
+use crate::{Error, MIB, Result};
+
+/// The memory that this process may use: the machine's, or its container's if that is less.
+pub(crate) fn usable() -> Result<usize> {
+    static USABLE: LazyLock<Option<u64>> = LazyLock::new(|| {
+        let mut system = System::new().ok()?;
+        system.refresh_memory_specifics(MemoryRefreshKind::nothing().with_ram());
+        let pid = sysinfo::Pid::from_u32(std::process::id());
+        let nothing = ProcessRefreshKind::nothing().without_tasks();
+        system.refresh_processes_specifics(ProcessesToUpdate::Some(&[pid]), false, nothing);
+        let groups = [system.cgroup_limits(), system.process(pid).and_then(|p| p.cgroup_limits())];
+        let limits = groups.iter().flatten().map(|group| group.total_memory);
+        limits.chain([system.total_memory()]).filter(|&bytes| bytes > 0).min()
+    });
+    let unknown = || Error::config("limit", "the machine's memory is unknown; give it in bytes");
+    USABLE.map(|bytes| bytes as usize).ok_or_else(unknown)
+}
+
+pub(crate) fn cores() -> usize {
+    static CORES: LazyLock<usize> =
+        LazyLock::new(|| thread::available_parallelism().map_or(1, NonZero::get));
+    *CORES
+}
+
+/// Zeroed memory from the kernel, unmapped on drop.
+pub(crate) struct Mapping {
+    #[cfg_attr(not(target_os = "linux"), expect(dead_code))]
+    map: MmapMut,
+    pub(crate) addr: usize,
+}
+
+impl Mapping {
+    pub(crate) fn new(len: usize, align: usize) -> io::Result<Mapping> {
+        let mut map = MmapMut::map_anon(len + align)?;
+        let addr = map.as_mut_ptr().expose_provenance().next_multiple_of(align);
+        Ok(Mapping { map, addr })
+    }
+
+    /// Asks for huge pages, and keeps the memory out of forked children, which would otherwise
+    /// have to copy every pinned page.
+    pub(crate) fn prepare_for_pinning(&self) {
+        #[cfg(target_os = "linux")]
+        for advice in [memmap2::Advice::HugePage, memmap2::Advice::DontFork] {
+            if let Err(error) = self.map.advise(advice) {
+                tracing::info!(?advice, %error, "the kernel declined; pinning will be slower");
+            }
+        }
+    }
+}
+
+/// Calls `work` on parts of `range`, on up to eight threads. More gain nothing on page faults.
+pub(crate) fn in_parallel(range: Range<usize>, work: impl Fn(Range<usize>) + Sync) {
+    /// A whole number of huge pages, and enough work to be worth starting a thread.
+    const PART: usize = 4 * MIB;
+    let parts = parking_lot::Mutex::new(range.clone().step_by(PART));
+    let next = || parts.lock().next();
+    let drain = || {
+        while let Some(start) = next() {
+            work(start..range.end.min(start + PART));
+        }
+    };
+    thread::scope(|scope| {
+        for _ in 1..(range.len() / PART).min(cores()).min(8) {
+            // A thread that cannot start leaves its share to the others.
+            _ = thread::Builder::new().spawn_scoped(scope, drain);
+        }
+        drain();
+    });
+}
+
+/// Sets every byte of `range`.
+///
+/// # Safety
+///
+/// The range is writable memory that nothing else is using.
+pub(crate) unsafe fn fill(range: Range<usize>, byte: u8) {
+    let start = std::ptr::with_exposed_provenance_mut::<u8>(range.start);
+    // SAFETY: the caller's promise.
+    unsafe { start.write_bytes(byte, range.len()) }
+}
+
+/// Whether any of `range` lies in a read-only private mapping of a file.
+pub(crate) fn is_private_file_mapping(range: &Range<usize>) -> bool {
+    let maps = std::fs::read("/proc/self/maps").unwrap_or_default();
+    let matches = |line: &str| {
+        let mut fields = line.split_whitespace();
+        let (start, end) = fields.next()?.split_once('-')?;
+        let [start, end] = [start, end].map(|hex| usize::from_str_radix(hex, 16).ok());
+        let (mode, inode) = (fields.next()?, fields.nth(2)?);
+        let overlaps = start? < range.end && range.start < end?;
+        Some(overlaps && !mode.contains('w') && mode.ends_with('p') && inode != "0")
+    };
+    String::from_utf8_lossy(&maps).lines().any(|line| matches(line) == Some(true))
+}

@@ -1,0 +1,9 @@
+//! What the pool needs from the operating system. Every platform difference is in here.
+
+pub(crate) mod backoff;
+#[cfg(not(pinpool_loom))]
+pub(crate) mod barrier;
+pub(crate) mod file;
+pub(crate) mod fork;
+pub(crate) mod memory;
+pub(crate) mod numa;

@@ -1,0 +1,133 @@
+//! Where host chunks come from.
+
+mod allocated;
+mod expandable;
+mod huge_pages;
+mod hygiene;
+mod unpinned;
+
+use std::{ops::Range, str::FromStr, sync::Arc};
+
+use cudarc::driver::CudaContext;
+pub(crate) use hygiene::Hygiene;
+pub(crate) use unpinned::Unpinned;
+
+use crate::{Error, MIB, Result, carve::Layout, driver, os::memory};
+
+/// What the error says when the host has no more memory to pin.
+const PINNING: &str = "pinning host memory";
+
+/// The first chunks of a large pool: 13 ms to pin, and room for hundreds of typical leases.
+const MAX_FIRST_STEP: usize = 32 * MIB;
+
+/// The kind of memory in a [`Pool`](crate::Pool). All three pinned kinds copy at the same speed.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum Source {
+    /// `cuMemAllocHost`. It works everywhere, but other threads' launches stall while it grows.
+    #[default]
+    AllocHost,
+    /// Transparent huge pages, registered with the driver: the fastest to pin. Where huge pages
+    /// are off it still works, only slower.
+    HugePages,
+    /// Pinned pieces mapped into one range of addresses. Growing and trimming stall no one, and
+    /// free memory merges across pieces. It needs driver 12.2 or later.
+    Expandable,
+    /// Unified memory, which migrates on demand or by
+    /// [`Lease::prefetch_to_device`](crate::Lease::prefetch_to_device). It needs a device with
+    /// concurrent managed access.
+    Managed,
+}
+
+impl FromStr for Source {
+    type Err = Error;
+
+    /// Reads a variant's name in any case, with or without `-` or `_` between its words.
+    fn from_str(text: &str) -> Result<Source> {
+        Source::parse("source", text)
+    }
+}
+
+impl Source {
+    pub(crate) fn parse(key: &str, text: &str) -> Result<Source> {
+        match text.trim().to_lowercase().replace(['-', '_'], "").as_str() {
+            "allochost" => Ok(Source::AllocHost),
+            "hugepages" => Ok(Source::HugePages),
+            "expandable" => Ok(Source::Expandable),
+            "managed" => Ok(Source::Managed),
+            _ => Err(Error::config(
+                key,
+                format!("{text:?} is not one of alloc_host, huge_pages, expandable or managed"),
+            )),
+        }
+    }
+
+    pub(crate) fn open(
+        self,
+        context: &Arc<CudaContext>,
+        limit: usize,
+        numa_node: Option<u32>,
+    ) -> Result<Box<dyn Chunks>> {
+        driver::check_process()?;
+        let node = || {
+            let node = numa_node.or_else(|| driver::nearest_numa_node(context));
+            if node.is_none() {
+                tracing::info!("neither the driver nor the system names the GPU's NUMA node");
+            }
+            node
+        };
+        Ok(match self {
+            Source::HugePages => Box::new(huge_pages::HugePages::new(context, node())),
+            Source::Expandable => Box::new(expandable::Expandable::new(context, limit, node())?),
+            _ if numa_node.is_some() => {
+                let problem = format!("{self:?} cannot place memory; use HugePages or Expandable");
+                return Err(Error::config("numa_node", problem));
+            }
+            Source::AllocHost => Box::new(allocated::Allocated::pinned(context)),
+            Source::Managed => Box::new(allocated::Allocated::managed(context)?),
+        })
+    }
+}
+
+/// A supplier of chunks. Its calls may be slow, and are never made under a pool's lock.
+pub(crate) trait Chunks: Send + Sync {
+    fn layout(&self, limit: usize) -> Layout {
+        chunks_of(limit, MAX_FIRST_STEP)
+    }
+
+    /// The address of `len` new bytes, aligned to a page. On the host they are all zero.
+    /// `at` is where the piece goes, for [`Layout::Pieces`].
+    fn acquire(&self, at: Option<usize>, len: usize) -> Result<usize>;
+
+    /// # Safety
+    ///
+    /// The chunk came from `acquire`, and no lease or copy holds any of it.
+    unsafe fn release(&self, chunk: Range<usize>) -> Result<()>;
+
+    /// Completes earlier releases, for a source that only queues them.
+    fn settle(&self) -> Result<()> {
+        Ok(())
+    }
+
+    /// Makes the memory usable from a device other than the one it was made for.
+    fn admit(&self, _: &CudaContext) -> Result<()> {
+        Ok(())
+    }
+}
+
+/// A small limit gets small chunks, so that one small lease cannot tie up much of it. They stay
+/// at 2 MiB or more where the limit allows, since the driver pins no less for a smaller one.
+fn chunks_of(limit: usize, max_step: usize) -> Layout {
+    Layout::Chunks { step: (limit / 8).clamp(2 * MIB, max_step) }
+}
+
+/// Zeroes a chunk that the driver may have left dirty, which also takes its page faults now.
+///
+/// # Safety
+///
+/// The chunk is new, writable memory.
+unsafe fn initialise(addr: usize, len: usize) -> usize {
+    // SAFETY: the caller's promise, and the parts are disjoint.
+    memory::in_parallel(addr..addr + len, |part| unsafe { memory::fill(part, 0) });
+    addr
+}

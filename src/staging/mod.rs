@@ -1,0 +1,8 @@
+//! Whole jobs, built on leases: copies of ordinary memory, files, and packed batches.
+
+mod file;
+mod packed;
+mod ring;
+mod slices;
+
+pub use packed::{Packer, Part};

@@ -1,0 +1,124 @@
+//! Many slices of mixed types in one lease, so that they cross in one copy.
+
+#![forbid(unsafe_code)]
+
+use std::{fmt, marker::PhantomData, ops::Range};
+
+use bytemuck::Pod;
+
+use crate::{DeviceLease, DeviceView, DeviceViewMut, Error, Lease, Pool, Result, device, flight};
+
+/// Lays out a packed batch. Each part starts at a multiple of 256 bytes.
+///
+/// ```no_run
+/// # let ctx = pinpool::context(0)?;
+/// # let (pool, device) = (pinpool::Pool::new(&ctx)?, pinpool::DevicePool::new(&ctx)?);
+/// # let stream = ctx.default_stream();
+/// let mut packer = pinpool::Packer::new();
+/// let images = packer.reserve::<f32>(8 * 784); // to be written in place
+/// let labels = packer.push(&[3_i64, 1, 4, 1, 5, 9, 2, 6]); // to be copied
+///
+/// let mut batch = packer.pack(&pool)?;
+/// batch.part_mut(images)?.fill(0.5);
+///
+/// let batch = device.upload(batch, &stream)?;
+/// let (images, labels) = (batch.part(images)?, batch.part(labels)?); // typed device views
+/// # Ok::<(), pinpool::Error>(())
+/// ```
+#[derive(Clone, Default)]
+pub struct Packer<'a> {
+    /// What to copy, and to which offset.
+    copies: Vec<(usize, &'a [u8])>,
+    /// It saturates, so that a layout that overflows fails in `pack`.
+    bytes: usize,
+    align: usize,
+}
+
+/// Where one slice of `T` lies in every batch that its [`Packer`] makes.
+#[derive(Clone, Copy, Debug)]
+pub struct Part<T: Pod> {
+    start: usize,
+    end: usize,
+    element: PhantomData<fn() -> T>,
+}
+
+impl<T: Pod> Part<T> {
+    /// The part's bytes within the batch, for slicing a device buffer of cudarc's.
+    pub fn bytes(self) -> Range<usize> {
+        self.start..self.end
+    }
+}
+
+impl<'a> Packer<'a> {
+    /// An empty layout.
+    pub fn new() -> Packer<'a> {
+        Packer::default()
+    }
+
+    /// Adds a part that [`pack`](Self::pack) fills with a copy of `data`.
+    pub fn push<T: Pod>(&mut self, data: &'a [T]) -> Part<T> {
+        let part = self.reserve(data.len());
+        if part.end > part.start {
+            self.copies.push((part.start, bytemuck::cast_slice(data)));
+        }
+        part
+    }
+
+    /// Adds a part of `len` elements, to be written in place through [`Lease::part_mut`].
+    pub fn reserve<T: Pod>(&mut self, len: usize) -> Part<T> {
+        let align = align_of::<T>().max(device::ALIGN);
+        let start = self.bytes.checked_next_multiple_of(align).unwrap_or(usize::MAX);
+        self.bytes = start.saturating_add(len.saturating_mul(size_of::<T>()));
+        self.align = self.align.max(align);
+        Part { start, end: self.bytes, element: PhantomData }
+    }
+
+    /// Leases one batch, as [`Pool::lease`] does, and copies the pushed slices into it. Reserved
+    /// parts, and the gaps between parts, are not cleared.
+    pub fn pack(&self, pool: &Pool) -> Result<Lease<u8>> {
+        // A block is aligned as its length is.
+        let bytes = self.bytes.checked_next_multiple_of(self.align.max(1)).unwrap_or(usize::MAX);
+        let mut batch = pool.lease(bytes)?;
+        for &(start, data) in &self.copies {
+            batch[start..][..data.len()].copy_from_slice(data);
+        }
+        Ok(batch)
+    }
+}
+
+impl fmt::Debug for Packer<'_> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Packer").field("bytes", &self.bytes).finish_non_exhaustive()
+    }
+}
+
+fn misaligned<T>(_: bytemuck::PodCastError) -> Error {
+    let name = std::any::type_name::<T>();
+    Error::invalid(format!("the part is not aligned for `{name}`; use a lease from its own packer"))
+}
+
+impl Lease<u8> {
+    /// One part of a packed batch. It fails if the lease was not laid out for it.
+    pub fn part<T: Pod>(&self, part: Part<T>) -> Result<&[T]> {
+        let bytes = flight::resolve(part.bytes(), self.len())?;
+        bytemuck::try_cast_slice(&self[bytes]).map_err(misaligned::<T>)
+    }
+
+    /// As [`part`](Self::part), for writing.
+    pub fn part_mut<T: Pod>(&mut self, part: Part<T>) -> Result<&mut [T]> {
+        let bytes = flight::resolve(part.bytes(), self.len())?;
+        bytemuck::try_cast_slice_mut(&mut self[bytes]).map_err(misaligned::<T>)
+    }
+}
+
+impl DeviceLease<u8> {
+    /// One part of an uploaded packed batch. It fails if the lease was not laid out for it.
+    pub fn part<T: Pod>(&self, part: Part<T>) -> Result<DeviceView<'_, T>> {
+        self.slice(part.bytes())?.cast()
+    }
+
+    /// As [`part`](Self::part), for writing.
+    pub fn part_mut<T: Pod>(&mut self, part: Part<T>) -> Result<DeviceViewMut<'_, T>> {
+        self.slice_mut(part.bytes())?.cast()
+    }
+}

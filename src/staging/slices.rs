@@ -1,0 +1,78 @@
+//! Copies between ordinary memory and the device.
+
+use std::sync::Arc;
+
+use bytemuck::Pod;
+use cudarc::driver::{CudaStream, DevicePtr, DevicePtrMut};
+
+use super::ring::{Place, Ring};
+use crate::{
+    Error, MIB, Pool, Result,
+    driver::copy::Direction,
+    flight::{Submission, direct},
+};
+
+/// Below this, the driver's own staging ends before threads could have started.
+const DIRECT: usize = 4 * MIB;
+
+fn place(index: usize, piece: usize, len: usize) -> Place {
+    Place { host: 0..len, device: index * piece }
+}
+
+impl Pool {
+    /// Copies ordinary memory to the start of `dst`, several times faster than the driver does.
+    /// It blocks until the copy has ended.
+    ///
+    /// Up to twelve threads pass the data through a few leases, so any size fits through any
+    /// pool; copies under 4 MiB go straight to the driver. If the pool stays full for a second,
+    /// the copy logs a warning and goes through ordinary memory.
+    pub fn upload_slice<T: Pod, D: DevicePtrMut<T>>(
+        &self,
+        src: &[T],
+        dst: &mut D,
+        stream: &Arc<CudaStream>,
+    ) -> Result<()> {
+        if size_of_val(src) < DIRECT {
+            return direct::upload(src, dst, stream);
+        }
+        Error::check_len("device buffer", dst.len(), src.len())?;
+        let mut submission = Submission::open(stream)?;
+        let (device, ring) = (submission.write(dst)?, Ring::new(self, size_of_val(src))?);
+        let (bytes, size): (&[u8], _) = (bytemuck::cast_slice(src), ring.piece);
+        let pieces =
+            bytes.chunks(size).enumerate().map(|(i, piece)| (place(i, size, piece.len()), piece));
+        let fill = |piece: &[u8], lease: &mut [u8]| {
+            lease[..piece.len()].copy_from_slice(piece);
+            Ok(())
+        };
+        // SAFETY: the pieces are at most a lease long, and add up to no more than `dst`.
+        unsafe { ring.run(Direction::Up, device, stream, pieces, fill) }
+    }
+
+    /// Fills ordinary memory from the start of `src`, as [`upload_slice`](Self::upload_slice)
+    /// does the other way. It blocks until the copy has ended.
+    pub fn download_slice<T: Pod, D: DevicePtr<T>>(
+        &self,
+        src: &D,
+        dst: &mut [T],
+        stream: &Arc<CudaStream>,
+    ) -> Result<()> {
+        if size_of_val(dst) < DIRECT {
+            return direct::download(src, dst, stream);
+        }
+        Error::check_len("device buffer", src.len(), dst.len())?;
+        let mut submission = Submission::open(stream)?;
+        let (device, ring) = (submission.read(src)?, Ring::new(self, size_of_val(dst))?);
+        let (bytes, size): (&mut [u8], _) = (bytemuck::cast_slice_mut(dst), ring.piece);
+        let pieces = bytes
+            .chunks_mut(size)
+            .enumerate()
+            .map(|(i, piece)| (place(i, size, piece.len()), piece));
+        let empty = |piece: &mut [u8], lease: &mut [u8]| {
+            piece.copy_from_slice(&lease[..piece.len()]);
+            Ok(())
+        };
+        // SAFETY: the pieces are at most a lease long, and add up to no more than `src`.
+        unsafe { ring.run(Direction::Down, device, stream, pieces, empty) }
+    }
+}

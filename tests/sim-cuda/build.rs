@@ -1,0 +1,7 @@
+//! With this soname, a process that has loaded the stand-in by its path finds it as `libcuda.so`.
+
+fn main() {
+    if std::env::var("CARGO_CFG_TARGET_OS").is_ok_and(|os| os == "linux") {
+        println!("cargo::rustc-cdylib-link-arg=-Wl,-soname,libcuda.so");
+    }
+}

@@ -1,0 +1,341 @@
+//! Streams, events and graphs, and the thread that plays the GPU.
+
+use std::{
+    collections::{BTreeMap, VecDeque},
+    sync::{
+        Arc, Once,
+        atomic::{AtomicBool, AtomicU32, Ordering::SeqCst},
+    },
+    time::{Duration, Instant},
+};
+
+use crate::state::{self, *};
+
+/// Long enough that code which fails to wait is caught, and short enough for many copies.
+const LATE: Duration = Duration::from_micros(200);
+const RELAXED: u32 = 2;
+const CAPTURE_UNSUPPORTED: u32 = 900;
+const CAPTURE_INVALIDATED: u32 = 901;
+const CAPTURE_ISOLATION: u32 = 905;
+const CAPTURED_EVENT: u32 = 907;
+
+/// Set when a stream passes some point.
+pub(crate) type Mark = Arc<AtomicBool>;
+
+#[derive(Clone)]
+pub(crate) enum Op {
+    Run(Arc<dyn Fn(&mut Sim) + Send + Sync>),
+    Set(Mark),
+    Await(Mark),
+    AwaitValue(usize, u32),
+}
+
+#[derive(Default)]
+struct Stream {
+    device: usize,
+    /// Whether it takes turns with the legacy stream.
+    blocking: bool,
+    capture: Option<Capture>,
+}
+
+struct Capture {
+    mode: u32,
+    ops: Vec<Op>,
+    ruined: bool,
+}
+
+#[derive(Default)]
+struct Event {
+    device: usize,
+    mark: Option<Mark>,
+    captured: bool,
+}
+
+#[derive(Default)]
+pub(crate) struct Streams {
+    /// By id. Ids 1 and 2 are the devices' legacy streams.
+    all: BTreeMap<u64, Stream>,
+    /// The work of the streams that have any.
+    queues: BTreeMap<u64, VecDeque<(Instant, Op)>>,
+    created: Handles<u64>,
+    events: Handles<Event>,
+    graphs: Handles<Vec<Op>>,
+    captures: usize,
+}
+
+/// Objects by handle. The handle freed last is the next one given out.
+pub(crate) struct Handles<T> {
+    slots: Vec<Option<T>>,
+    free: Vec<usize>,
+}
+
+impl<T> Default for Handles<T> {
+    fn default() -> Self {
+        Handles { slots: Vec::new(), free: Vec::new() }
+    }
+}
+
+impl<T> Handles<T> {
+    const FIRST: usize = 0x1000;
+
+    pub(crate) fn insert(&mut self, value: T) -> usize {
+        let index = self.free.pop().unwrap_or(self.slots.len());
+        self.slots.resize_with(self.slots.len().max(index + 1), || None);
+        self.slots[index] = Some(value);
+        Self::FIRST + index
+    }
+
+    pub(crate) fn get(&mut self, handle: usize) -> Result<&mut T> {
+        let slot = self.slots.get_mut(handle.wrapping_sub(Self::FIRST));
+        slot.and_then(Option::as_mut).ok_or(INVALID_HANDLE)
+    }
+
+    pub(crate) fn remove(&mut self, handle: usize) -> Result<T> {
+        self.get(handle)?;
+        self.free.push(handle - Self::FIRST);
+        Ok(self.slots[handle - Self::FIRST].take().unwrap())
+    }
+
+    pub(crate) fn len(&self) -> usize {
+        self.slots.len() - self.free.len()
+    }
+}
+
+impl Streams {
+    pub(crate) fn objects(&self) -> usize {
+        self.created.len() + self.events.len() + self.graphs.len()
+    }
+
+    pub(crate) fn is_idle(&self, device: usize) -> bool {
+        self.queues.keys().all(|id| self.all[id].device != device)
+    }
+
+    pub(crate) fn device(&self, id: u64) -> usize {
+        self.all[&id].device
+    }
+
+    fn add(&mut self, device: usize, blocking: bool) -> u64 {
+        let id = self.all.keys().next_back().map_or(0, |&id| id).max(DEVICES as u64) + 1;
+        self.all.insert(id, Stream { device, blocking, capture: None });
+        id
+    }
+
+    fn capture(&mut self, id: u64) -> Option<&mut Capture> {
+        self.all.get_mut(&id)?.capture.as_mut()
+    }
+
+    fn append(&mut self, id: u64, op: Op) {
+        self.queues.entry(id).or_default().push_back((Instant::now() + LATE, op));
+    }
+
+    pub(crate) fn push(&mut self, id: u64, op: Op) {
+        if let Some(capture) = self.capture(id) {
+            return capture.ops.push(op);
+        }
+        let Stream { device, blocking, .. } = self.all[&id];
+        let legacy = device as u64 + 1;
+        let takes_turns = |other: &u64| match id == legacy {
+            true => self.all[other].blocking && self.all[other].device == device,
+            false => blocking && *other == legacy,
+        };
+        for other in self.queues.keys().copied().filter(takes_turns).collect::<Vec<_>>() {
+            let mark = Mark::default();
+            self.append(other, Op::Set(mark.clone()));
+            self.append(id, Op::Await(mark));
+        }
+        self.append(id, op);
+        static GPU: Once = Once::new();
+        GPU.call_once(|| drop(std::thread::spawn(play_gpu)));
+        CHANGED.notify_all();
+    }
+
+    fn ruin(&mut self, id: u64, code: u32) -> Result {
+        self.capture(id).map_or(Ok(()), |capture| {
+            capture.ruined = true;
+            Err(code)
+        })
+    }
+}
+
+impl Sim {
+    /// The id of the stream that a handle means here and now.
+    pub(crate) fn stream(&mut self, handle: usize) -> Result<u64> {
+        if handle > 2 {
+            let id = self.streams.created.get(handle).copied();
+            return id.inspect_err(|_| self.violation("a destroyed stream was used"));
+        }
+        let device = self.current()?;
+        if handle < 2 {
+            self.streams
+                .all
+                .entry(device as u64 + 1)
+                .or_insert(Stream { device, ..Stream::default() });
+            return Ok(device as u64 + 1);
+        }
+        Ok(THREAD.with_borrow_mut(|thread| {
+            if thread.streams[device] == 0 {
+                thread.streams[device] = self.streams.add(device, true);
+            }
+            thread.streams[device]
+        }))
+    }
+
+    /// As [`Self::stream`], for queuing work, which needs the stream's context to be current.
+    pub(crate) fn stream_for_work(&mut self, handle: usize) -> Result<u64> {
+        let id = self.stream(handle)?;
+        ensure(self.current()? == self.streams.device(id), INVALID_CONTEXT).map(|()| id)
+    }
+
+    /// Fails, and ruins every capture in global mode, unless this thread's mode is relaxed.
+    pub(crate) fn unsafe_for_capture(&mut self) -> Result {
+        if self.streams.captures == 0 || THREAD.with_borrow(|thread| thread.capture_mode) == RELAXED
+        {
+            return Ok(());
+        }
+        let captures = self.streams.all.values_mut().filter_map(|stream| stream.capture.as_mut());
+        let ruined =
+            captures.filter(|capture| capture.mode == 0).map(|capture| capture.ruined = true);
+        ensure(ruined.count() == 0, CAPTURE_UNSUPPORTED)
+    }
+
+    fn event_mark(&mut self, event: usize) -> Result<Option<Mark>> {
+        self.unsafe_for_capture()?;
+        let event = self.streams.events.get(event)?;
+        ensure(!event.captured, CAPTURED_EVENT).map(|()| event.mark.clone())
+    }
+}
+
+pub(crate) fn synchronize(mut sim: Locked, id: u64) -> Result {
+    sim.streams.ruin(id, CAPTURE_UNSUPPORTED)?;
+    let mark = Mark::default();
+    sim.streams.push(id, Op::Set(mark.clone()));
+    drop(wait_until(sim, |_| mark.load(SeqCst)));
+    Ok(())
+}
+
+fn is_ready((due, op): &mut (Instant, Op)) -> bool {
+    match op {
+        Op::Run(_) => *due <= Instant::now(),
+        Op::Set(_) => true,
+        Op::Await(mark) => mark.load(SeqCst),
+        // SAFETY: the flag was checked to be pinned memory, which its owner keeps until it is set.
+        Op::AwaitValue(flag, value) => {
+            (unsafe { AtomicU32::from_ptr(*flag as _) }).load(SeqCst) >= *value
+        }
+    }
+}
+
+fn play_gpu() {
+    loop {
+        let mut sim = wait_until(state::lock(), |sim| !sim.streams.queues.is_empty());
+        let mut ran = false;
+        for id in sim.streams.queues.keys().rev().copied().collect::<Vec<_>>() {
+            while let Some((_, op)) =
+                sim.streams.queues.get_mut(&id).unwrap().pop_front_if(is_ready)
+            {
+                match op {
+                    Op::Run(work) => work(&mut sim),
+                    Op::Set(mark) => mark.store(true, SeqCst),
+                    _ => {}
+                }
+                ran = true;
+            }
+        }
+        sim.streams.queues.retain(|_, queue| !queue.is_empty());
+        drop(sim);
+        if ran { CHANGED.notify_all() } else { std::thread::sleep(LATE / 4) }
+    }
+}
+
+export! {
+    fn cuStreamCreate(sim, out: Out<usize>, flags: u32) {
+        let device = sim.current()?;
+        let id = sim.streams.add(device, flags & 1 == 0);
+        put(out, sim.streams.created.insert(id))
+    }
+    fn cuStreamDestroy_v2(sim, stream: usize) { sim.streams.created.remove(stream).map(drop) }
+    fn cuStreamGetId(sim, stream: usize, out: Out<u64>) {
+        let id = sim.stream(stream)?;
+        sim.streams.ruin(id, CAPTURE_UNSUPPORTED)?;
+        put(out, id)
+    }
+    fn cuStreamQuery(sim, stream: usize) {
+        let id = sim.stream(stream)?;
+        sim.streams.ruin(id, CAPTURE_UNSUPPORTED)?;
+        ensure(!sim.streams.queues.contains_key(&id), NOT_READY)
+    }
+    fn cuStreamSynchronize(sim, stream: usize) {
+        let id = sim.stream(stream)?;
+        sim.unsafe_for_capture()?;
+        synchronize(sim, id)
+    }
+    fn cuStreamWaitEvent(sim, stream: usize, event: usize, flags: u32) {
+        let id = sim.stream_for_work(stream)?;
+        let Event { ref mark, captured, .. } = *sim.streams.events.get(event)?;
+        let Some(mark) = mark.clone() else { return Ok(()) };
+        if !captured {
+            sim.streams.ruin(id, CAPTURE_ISOLATION)?;
+            sim.streams.push(id, Op::Await(mark));
+        }
+        Ok(())
+    }
+    fn cuStreamWaitValue32_v2(sim, stream: usize, flag: usize, value: u32, flags: u32) {
+        let id = sim.stream_for_work(stream)?;
+        ensure(sim.memory.find(flag).is_some(), INVALID_VALUE)?;
+        sim.streams.push(id, Op::AwaitValue(flag, value));
+        Ok(())
+    }
+
+    fn cuEventCreate(sim, out: Out<usize>, flags: u32) {
+        let device = sim.current()?;
+        put(out, sim.streams.events.insert(Event { device, ..Event::default() }))
+    }
+    fn cuEventDestroy_v2(sim, event: usize) { sim.streams.events.remove(event).map(drop) }
+    fn cuEventRecord(sim, event: usize, stream: usize) {
+        let (id, mark) = (sim.stream_for_work(stream)?, Mark::default());
+        let (device, captured) = (sim.streams.device(id), sim.streams.capture(id).is_some());
+        let event = sim.streams.events.get(event)?;
+        ensure(event.device == device, INVALID_HANDLE)?;
+        (event.mark, event.captured) = (Some(mark.clone()), captured);
+        sim.streams.push(id, Op::Set(mark));
+        Ok(())
+    }
+    fn cuEventQuery(sim, event: usize) {
+        ensure(sim.event_mark(event)?.is_none_or(|mark| mark.load(SeqCst)), NOT_READY)
+    }
+    fn cuEventSynchronize(sim, event: usize) {
+        let mark = sim.event_mark(event)?;
+        drop(wait_until(sim, |_| mark.as_ref().is_none_or(|mark| mark.load(SeqCst))));
+        Ok(())
+    }
+
+    fn cuStreamIsCapturing(sim, stream: usize, out: Out<u32>) {
+        let id = sim.stream(stream)?;
+        put(out, sim.streams.capture(id).map_or(0, |capture| 1 + u32::from(capture.ruined)))
+    }
+    fn cuStreamBeginCapture_v2(sim, stream: usize, mode: u32) {
+        ensure(stream >= 2, CAPTURE_UNSUPPORTED)?;
+        let id = sim.stream_for_work(stream)?;
+        sim.streams.all.get_mut(&id).unwrap().capture = Some(Capture { mode, ops: Vec::new(), ruined: false });
+        sim.streams.captures += 1;
+        Ok(())
+    }
+    fn cuStreamEndCapture(sim, stream: usize, out: Out<usize>) {
+        let id = sim.stream_for_work(stream)?;
+        let capture = sim.streams.all.get_mut(&id).unwrap().capture.take().ok_or(INVALID_VALUE)?;
+        sim.streams.captures -= 1;
+        ensure(!capture.ruined, CAPTURE_INVALIDATED)?;
+        put(out, sim.streams.graphs.insert(capture.ops))
+    }
+    fn cuGraphInstantiateWithFlags(sim, out: Out<usize>, graph: usize, flags: u64) {
+        let ops = sim.streams.graphs.get(graph)?.clone();
+        put(out, sim.streams.graphs.insert(ops))
+    }
+    fn cuGraphLaunch(sim, graph: usize, stream: usize) {
+        let id = sim.stream_for_work(stream)?;
+        sim.streams.graphs.get(graph)?.clone().into_iter().for_each(|op| sim.streams.push(id, op));
+        Ok(())
+    }
+    fn cuGraphDestroy(sim, graph: usize) { sim.streams.graphs.remove(graph).map(drop) }
+    fn cuGraphExecDestroy(sim, graph: usize) { sim.streams.graphs.remove(graph).map(drop) }
+}
