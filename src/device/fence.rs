@@ -26,19 +26,23 @@ pub(super) struct Recorder {
     pub(super) context: Kept<CudaContext>,
 }
 
-/// The twin would destroy the context when dropped, and it does not own it.
+/// Only a primary context counts its owners. The twin of any other would destroy it.
 fn dissolve(twin: Arc<CudaContext>) {
-    mem::forget(Arc::try_unwrap(twin));
+    if !twin.is_primary() {
+        mem::forget(Arc::try_unwrap(twin));
+    }
 }
 
 impl Recorder {
     pub(super) fn new(context: &Arc<CudaContext>) -> Result<Arc<Recorder>, Fault> {
         let _scope = Scope::relaxed(context)?;
-        // SAFETY: the handles are valid while `context` is kept, and the twin is never dropped.
-        let twin = unsafe {
-            CudaContext::from_raw_context(context.ordinal(), context.cu_device(), context.cu_ctx())
+        let (ordinal, device) = (context.ordinal(), context.cu_device());
+        let twin = match context.is_primary() {
+            true => CudaContext::new(ordinal),
+            // SAFETY: the handles are valid while `context` is kept, and this is never dropped.
+            false => unsafe { CudaContext::from_raw_context(ordinal, device, context.cu_ctx()) },
         };
-        let twin = twin.map_err(|error| Fault::of("cuDeviceGetAttribute", error))?;
+        let twin = twin.map_err(|error| Fault::of("opening the context again", error))?;
         // SAFETY: the twin has no slices to leave untracked. With tracking on, its first stream
         // would wait for the whole context.
         let stream = unsafe {

@@ -183,16 +183,13 @@ impl<'a> Own<'a> {
         self.core.gate.load(Acquire) & CLOSED == 0
     }
 
-    /// Runs `access` on the shelf and on this pool's locked state, unless the gate is closed.
+    /// Runs `access` on the shelf and on this pool's locked state. While the gate is closed, it
+    /// must put nothing on the shelf.
     #[inline(always)]
-    pub(super) fn with_lock<R>(
-        self,
-        access: impl FnOnce(&mut Shelf, &mut State<Host>) -> Option<R>,
-    ) -> Option<R> {
+    pub(super) fn with_lock<R>(self, access: impl FnOnce(&mut Shelf, &mut State<Host>) -> R) -> R {
         let mut state = self.core.lock();
         // SAFETY: this is the owner, and it holds the lock that a thief needs.
-        (!state.is_gated())
-            .then(|| unsafe { self.cache().access(|shelf| access(shelf, &mut state)) })?
+        unsafe { self.cache().access(|shelf| access(shelf, &mut state)) }
     }
 }
 

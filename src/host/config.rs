@@ -87,6 +87,9 @@ fn parse_size(key: &str, text: &str) -> Result<usize> {
             let percent = percent.trim().parse().ok().filter(|p| (0.0..=100.0).contains(p));
             percent.map(|percent: f64| (all * percent / 100.0) as usize)
         }
+        // The parser would read `1 5G` as 15G, and round a bare `0.25` to no bytes at all.
+        None if text.split_whitespace().skip(1).any(|word| word.contains(char::is_numeric)) => None,
+        None if text.trim().parse::<f64>().is_ok_and(|bytes| bytes.fract() != 0.0) => None,
         None => parse_size::parse_size(text.trim()).ok().and_then(|bytes| bytes.try_into().ok()),
     };
     let problem = || format!("{text:?} is not a size; write it like 4GiB, 1.5G, 4096 or 25%");

@@ -34,8 +34,7 @@ impl Own<'_> {
         });
         let with_lock = || {
             self.with_lock(|shelf, state| {
-                shelf.make_room(block, |block| state.heap.give(block));
-                Some(())
+                (!state.is_gated()).then(|| shelf.make_room(block, |block| state.heap.give(block)))
             })
         };
         without_lock.or_else(with_lock).is_some()
@@ -63,6 +62,10 @@ impl Own<'_> {
         ready: impl Fn(&State<Host>) -> bool,
     ) -> Option<Block> {
         self.with_lock(|shelf, state| {
+            if state.is_gated() {
+                shelf.wants(class);
+                return None;
+            }
             shelf.settle_last(|block| state.heap.give(block));
             let block = if ready(state) { state.take(class)? } else { return None };
             for _ in 0..ahead {

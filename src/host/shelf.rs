@@ -119,14 +119,20 @@ impl Shelf {
         keeps
     }
 
-    /// Notes that this thread found no block of the class, and says how many to fetch beyond the
-    /// one it needs. A run of misses in one class is a producer, which is refilled in batches.
+    /// Notes that this thread leases the class, so that blocks of it are worth keeping.
     #[inline]
-    pub(super) fn missed(&mut self, class: Class) -> usize {
+    pub(super) fn wants(&mut self, class: Class) {
         match self.bins.get_mut(class.index()) {
             Some(bin) => bin.capacity = KEPT,
             None => self.leases_huge = true,
         }
+    }
+
+    /// Notes that this thread found no block of the class, and says how many to fetch beyond the
+    /// one it needs. A run of misses in one class is a producer, which is refilled in batches.
+    #[inline]
+    pub(super) fn missed(&mut self, class: Class) -> usize {
+        self.wants(class);
         self.streak = (class, if self.streak.0 == class { self.streak.1 + 1 } else { 1 });
         match self.streak.1 {
             ..4 => 0,

@@ -218,8 +218,8 @@ fn is_ready((due, op): &mut (Instant, Op)) -> bool {
         Op::Run(_) => *due <= Instant::now(),
         Op::Set(_) => true,
         Op::Await(mark) => mark.load(SeqCst),
-        // SAFETY: the flag was checked to be pinned memory, which its owner keeps until it is set.
         Op::AwaitValue(flag, value) => {
+            // SAFETY: the flag is pinned memory, which its owner keeps until it is set.
             (unsafe { AtomicU32::from_ptr(*flag as _) }).load(SeqCst) >= *value
         }
     }

@@ -1,0 +1,99 @@
+//! Every speed and memory target, each beside its baseline. See `docs/benchmarks.md`.
+//!
+//! It prints one row for each figure: its name, median, least, most and unit, separated by tabs.
+
+#[path = "../../examples/common/checkpoint.rs"]
+mod checkpoint;
+#[path = "../common/mod.rs"]
+mod common;
+#[path = "../../examples/common/kernel.rs"]
+mod kernel;
+#[path = "../../examples/common/loader.rs"]
+mod loader;
+#[path = "../../examples/common/records.rs"]
+mod records;
+#[path = "../../examples/common/stages.rs"]
+mod stages;
+
+mod awaiting;
+mod copies;
+mod device;
+mod files;
+mod growth;
+mod leases;
+mod report;
+mod scaling;
+mod traces;
+
+use std::{path::PathBuf, sync::Arc};
+
+use anyhow::Result;
+use clap::{Parser, ValueEnum};
+use pinpool::cudarc::driver::CudaContext;
+
+type Gpu = Arc<CudaContext>;
+
+#[derive(Clone, Copy, Debug, PartialEq, ValueEnum)]
+enum Group {
+    Leases,
+    Traces,
+    Scaling,
+    Copies,
+    Staging,
+    Device,
+    Growth,
+    Awaiting,
+    Loader,
+    Checkpoint,
+}
+
+#[derive(Parser)]
+struct Options {
+    /// The groups to run [default: all]
+    groups: Vec<Group>,
+    /// A CSV to replay, with the columns action (lease or release), id and bytes
+    #[arg(long = "trace")]
+    traces: Vec<PathBuf>,
+    /// A safetensors file to load [default: 2 GiB of random tensors]
+    #[arg(long)]
+    checkpoint: Option<PathBuf>,
+    /// Cargo passes this.
+    #[arg(long, hide = true)]
+    bench: bool,
+}
+
+fn main() -> Result<()> {
+    let (options, gpu) = (Options::parse(), common::gpu());
+    if !options.bench && options.groups.is_empty() {
+        println!("skipped: run it with `cargo bench`, or name a group");
+        return Ok(());
+    }
+    match &gpu {
+        Some(gpu) => println!("# {}", gpu.name()?),
+        None => println!("# no GPU: the pools are unpinned"),
+    }
+    for &group in Group::value_variants()
+        .iter()
+        .filter(|g| options.groups.is_empty() || options.groups.contains(g))
+    {
+        match (group, &gpu) {
+            (Group::Leases, _) => leases::run(),
+            (Group::Traces, _) if options.traces.is_empty() => {
+                println!("# Traces skipped: give --trace FILE")
+            }
+            (Group::Traces, _) => options.traces.iter().try_for_each(|path| traces::run(path))?,
+            (Group::Scaling, _) => scaling::run(gpu.as_ref())?,
+            (_, None) => println!("# {group:?} skipped: it needs a GPU"),
+            (Group::Copies, Some(gpu)) => copies::pinned(gpu)?,
+            (Group::Staging, Some(gpu)) => copies::staged(gpu)?,
+            (Group::Device, Some(gpu)) => device::run(gpu)?,
+            (Group::Growth, Some(gpu)) => growth::run(gpu)?,
+            (Group::Awaiting, Some(gpu)) => awaiting::run(gpu)?,
+            (Group::Loader, Some(gpu)) => files::loader(gpu)?,
+            (Group::Checkpoint, Some(gpu)) => {
+                files::checkpoint(gpu, options.checkpoint.as_deref())?
+            }
+        }
+    }
+    Ok(())
+}

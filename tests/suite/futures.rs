@@ -1,0 +1,136 @@
+//! Copies and leases as futures.
+
+use std::{
+    pin::Pin,
+    sync::atomic::{AtomicUsize, Ordering::SeqCst},
+    task::{Context, Wake, Waker},
+};
+
+use crate::support::*;
+
+#[derive(Default)]
+struct Wakes(AtomicUsize);
+
+impl Wake for Wakes {
+    fn wake(self: Arc<Self>) {
+        self.0.fetch_add(1, SeqCst);
+    }
+}
+
+fn threads_named(name: &str) -> usize {
+    let tasks = std::fs::read_dir("/proc/self/task").unwrap().flatten();
+    let names = tasks.filter_map(|task| std::fs::read_to_string(task.path().join("comm")).ok());
+    names.filter(|found| found.trim() == name).count()
+}
+
+tests! {
+    #[needs(Driver)]
+    fn ten_thousand_copies_complete_on_one_thread_while_a_timer_runs() {
+        let (pool, stream) = setup(8 * MIB);
+        let (mut slice, ticks) = (on_device(&stream, &[0_u32; 16]), Arc::new(AtomicUsize::new(0)));
+        block_on(async {
+            let counter = Arc::clone(&ticks);
+            tokio::spawn(async move {
+                loop {
+                    tokio::time::sleep(Duration::from_millis(1)).await;
+                    counter.fetch_add(1, SeqCst);
+                }
+            });
+            for round in 0..50 {
+                let (gate, mut tasks) = (Gate::shut(&stream), Vec::new());
+                for value in round * 100..round * 100 + 100 {
+                    let mut lease = pool.lease_async::<u32>(16).await.unwrap();
+                    lease.fill(value);
+                    let up = lease.upload(&mut slice, &stream).unwrap();
+                    let down = pool.download(&slice, &stream).unwrap();
+                    tasks.push(tokio::spawn(up));
+                    tasks.push(tokio::spawn(async move {
+                        down.await.inspect(|lease| assert_eq!(**lease, [value; 16]))
+                    }));
+                }
+                // The timer fires while all of these are awaited, and none has ended.
+                let before = ticks.load(SeqCst);
+                while ticks.load(SeqCst) < before + 2 {
+                    tokio::task::yield_now().await;
+                }
+                assert!(!tasks.iter().any(|task| task.is_finished()));
+                assert!(!cfg!(target_os = "linux") || threads_named("pinpool-watcher") <= 1);
+                gate.open();
+                for task in tasks {
+                    task.await.unwrap().unwrap();
+                }
+            }
+        });
+    }
+
+    #[needs(Driver)]
+    fn only_the_latest_waker_is_woken_and_only_at_the_end() {
+        let (pool, stream) = setup(MIB);
+        let mut slice = zeros(&stream, 100);
+        let gate = Gate::shut(&stream);
+        let mut copy = filled(&pool, 1, 100).upload(&mut slice, &stream).unwrap();
+        let wakes = [(); 2].map(|()| Arc::new(Wakes::default()));
+        for wakes in &wakes {
+            assert!(Pin::new(&mut copy).poll(&mut Context::from_waker(&Waker::from(wakes.clone()))).is_pending());
+        }
+        gate.holds_back(|| eventually("the wake", || wakes[1].0.load(SeqCst) == 1));
+        assert!(poll_once(&mut copy).is_ready() && copy.is_done().unwrap());
+        assert_eq!(wakes[0].0.load(SeqCst), 0);
+        refused!(copy.wait(), Error::Invalid { .. });
+    }
+
+    #[needs(Driver)]
+    fn a_future_dropped_half_way_keeps_its_block_and_strands_no_other() {
+        let (pool, stream) = setup(2 * MIB);
+        let mut slice = zeros(&stream, MIB);
+        let gate = Gate::shut(&stream);
+        let awaited = filled(&pool, 1, MIB).upload(&mut slice, &stream).unwrap();
+        let cancelled = filled(&pool, 2, MIB).upload(&mut slice, &stream).unwrap();
+        assert!(block_on(async { tokio::time::timeout(Duration::from_millis(10), cancelled).await }).is_err());
+        refused!(pool.try_lease::<u8>(1), Error::Exhausted { .. });
+        assert_all(&gate.holds_back(|| block_on(awaited)).unwrap(), 1);
+        assert_all(&read(&stream, &slice), 2);
+    }
+
+    #[needs(Driver)]
+    fn a_gated_copy_delays_no_awaited_copy_of_another_stream() {
+        let (pool, stuck) = setup(MIB);
+        let (flowing, mut first) = (another(&stuck), zeros(&stuck, 100));
+        let mut second = zeros(&flowing, 100);
+        let (gate, brief) = (Gate::shut(&stuck), Gate::shut(&flowing));
+        let mut waiting = filled(&pool, 1, 100).upload(&mut first, &stuck).unwrap();
+        assert!(poll_once(&mut waiting).is_pending());
+        let copy = filled(&pool, 2, 100).upload(&mut second, &flowing).unwrap();
+        brief.holds_back(|| block_on(copy)).unwrap();
+        gate.open();
+    }
+
+    #[needs(StandIn)]
+    fn helper_threads_start_when_needed_and_end_by_themselves() {
+        let pool = Pool::builder().limit(8 * MIB).build(&context()).unwrap();
+        drop(pool.lease::<u8>(MIB).unwrap());
+        assert_eq!(threads_named("pinpool"), 0);
+        let held = [(); 2].map(|()| block_on(pool.lease_async::<u8>(3 * MIB)).unwrap());
+        assert_eq!(threads_named("pinpool"), 1);
+        drop((pool, held));
+        eventually("the threads end", || threads_named("pinpool") + threads_named("pinpool-watcher") == 0);
+    }
+
+    /// The waker is the pool's last owner, and the helper thread is the one that wakes it.
+    #[needs(StandIn)]
+    fn the_helper_may_drop_its_own_pool() {
+        struct Owner(std::sync::Mutex<Option<Pin<Box<dyn Future<Output = ()> + Send>>>>);
+        impl Wake for Owner {
+            fn wake(self: Arc<Self>) {
+                self.0.lock().unwrap().take();
+            }
+        }
+        let (pool, pinned) = (Pool::builder().limit(8 * MIB).build(&context()).unwrap(), sim("host"));
+        sim("block cuMemAllocHost_v2");
+        let owner = Arc::new(Owner(Some(Box::pin(async move { drop(pool.lease_async::<u8>(MIB).await) }) as _).into()));
+        let waker = Waker::from(Arc::clone(&owner));
+        assert!(owner.0.lock().unwrap().as_mut().unwrap().as_mut().poll(&mut Context::from_waker(&waker)).is_pending());
+        sim("heal");
+        eventually("the pool ends", || sim("calls cuMemFreeHost") == 1 && sim("host") == pinned);
+    }
+}

@@ -1,0 +1,97 @@
+//! What is particular to each source.
+
+use crate::support::*;
+
+fn build(source: Source, limit: usize) -> Result<Pool> {
+    Pool::builder().limit(limit).source(source).build(&context())
+}
+
+/// The NUMA policy of the mapping that holds `address`.
+fn numa_policy(address: usize) -> String {
+    let maps = std::fs::read_to_string("/proc/self/numa_maps").unwrap_or_default();
+    let below = |line: &&str| {
+        usize::from_str_radix(line.split(' ').next().unwrap(), 16).unwrap() <= address
+    };
+    maps.lines().rfind(below).and_then(|line| line.split(' ').nth(1)).unwrap_or("none").into()
+}
+
+tests! {
+    #[needs(Driver)]
+    fn expandable_runs_merge_across_pieces() {
+        let pool = build(Source::Expandable, 64 * MIB).unwrap();
+        drop([(); 16].map(|()| pool.lease::<u8>(MIB).unwrap()));
+        let _merged = pool.lease::<u8>(20 * MIB).unwrap();
+        assert_eq!((pool.stats().reserved, pool.stats().pin_calls), (20 * MIB, 10));
+    }
+
+    #[needs(Driver)]
+    fn expandable_trims_and_trades_between_leases_without_waiting_for_the_gpu() {
+        let (pool, stream) = (build(Source::Expandable, 32 * MIB).unwrap(), context().new_stream().unwrap());
+        let mut slice = zeros(&stream, 2 * MIB);
+        let mut leases: Vec<_> = (0..16).map(|byte| filled(&pool, byte, 2 * MIB)).collect();
+        let gate = Gate::shut(&stream);
+        drop(leases.remove(7).upload(&mut slice, &stream).unwrap());
+        leases.retain(|lease| lease[0] % 4 == 0);
+        assert_eq!(pool.trim_to(28 * MIB).unwrap(), 4 * MIB);
+        assert_all(&filled(&pool, 99, 22 * MIB), 99);
+        assert_eq!(pool.trim().unwrap(), 22 * MIB);
+        gate.open();
+        assert_all(&read(&stream, &slice), 7);
+        leases.iter().zip([0, 4, 8, 12]).for_each(|(lease, byte)| assert_all(lease, byte));
+    }
+
+    #[needs(Driver)]
+    fn expandable_rounds_its_limit_down_to_whole_pieces() {
+        assert_eq!(build(Source::Expandable, 1_000_000_000).unwrap().stats().limit, 952 * MIB);
+        assert_says(&refused!(build(Source::Expandable, MIB), Error::Config { .. }), &["`limit`", "2097152"]);
+    }
+
+    #[needs(StandIn)]
+    fn a_source_that_the_device_lacks_says_why() {
+        for (attribute, source, reason) in
+            [(141, Source::Expandable, "host memory"), (102, Source::Expandable, "virtual memory"), (89, Source::Managed, "concurrent")]
+        {
+            sim(&format!("attribute {attribute} 0"));
+            assert_says(&refused!(build(source, 8 * MIB), Error::Unsupported { .. }), &[reason]);
+        }
+    }
+
+    #[needs(Driver)]
+    fn managed_leases_are_prefetched_to_either_side() {
+        let (pool, stream) = (build(Source::Managed, 2 * MIB).unwrap(), context().new_stream().unwrap());
+        let lease = filled(&pool, 5, MIB).prefetch_to_device(&stream).unwrap().wait().unwrap();
+        assert_all(&lease.prefetch_to_host(&stream).unwrap().wait().unwrap(), 5);
+        assert!(!on_stand_in() || sim("calls cuMemPrefetchAsync") == 2);
+        pool.lease::<u8>(0).unwrap().prefetch_to_device(&stream).unwrap();
+        let mut error = refused!(filled(&setup(MIB).0, 1, 9).prefetch_to_device(&stream), Error::Unsupported { .. });
+        assert!(error.take_buffer::<Lease<u8>>().is_some());
+    }
+
+    #[needs(StandIn)]
+    fn expandable_pins_on_the_nearest_or_the_named_node() {
+        let node = |builder: Builder| {
+            builder.limit(8 * MIB).reserve(MIB).source(Source::Expandable).build(&context()).unwrap();
+            sim("node")
+        };
+        sim("attribute 134 2");
+        assert_eq!((node(Pool::builder()), node(Pool::builder().numa_node(3))), (2, 3));
+        assert_says(&logs(|| assert_eq!(node(Pool::builder().numa_node(9)), 0)), &["cannot pin on the NUMA node", "node=9"]);
+        sim("attribute 134 -1");
+        assert_says(&logs(|| assert_eq!(node(Pool::builder()), 0)), &["names the GPU's NUMA node"]);
+        refused!(Pool::builder().numa_node(0).build(&context()), Error::Config { .. });
+    }
+
+    #[needs(StandIn)]
+    fn huge_pages_are_bound_to_the_node_or_say_why_not() {
+        for node in [0, 999] {
+            sim(&format!("attribute 134 {node}"));
+            let (pool, mut lease) = (build(Source::HugePages, 8 * MIB).unwrap(), None);
+            let logged = logs(|| lease = Some(filled(&pool, 1, MIB)));
+            let address = lease.as_ref().unwrap().as_ptr().addr();
+            // Node 0 is refused too where the kernel has no NUMA, or a container forbids binding.
+            let bound = numa_policy(address) == format!("prefer:{node}");
+            assert_eq!(logged.contains(&format!("going on without node={node}")), !bound, "{logged}");
+            assert_eq!(address % (2 * MIB), 0);
+        }
+    }
+}

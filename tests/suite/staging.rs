@@ -1,0 +1,175 @@
+//! Staged copies, files and packed batches.
+
+use std::{
+    fs::File,
+    io::Write,
+    sync::atomic::{AtomicBool, Ordering::SeqCst},
+};
+
+use crate::support::*;
+
+/// Beside the test binary, since `/tmp` is often a file system without direct reads.
+fn file_of(bytes: &[u8]) -> tempfile::NamedTempFile {
+    let mut file =
+        tempfile::NamedTempFile::new_in(std::env::current_exe().unwrap().parent().unwrap())
+            .unwrap();
+    file.write_all(bytes).unwrap();
+    file
+}
+
+fn round_trip(pool: &Pool, stream: &Arc<CudaStream>, len: usize) {
+    let (data, mut slice, mut back) =
+        (random(len as u64, len), zeros(stream, len + 1), vec![0; len]);
+    pool.upload_slice(&data, &mut slice, stream).unwrap();
+    assert!(read(stream, &slice) == [&data[..], &[0]].concat(), "{len} up");
+    pool.download_slice(&slice, &mut back, stream).unwrap();
+    assert!(back == data, "{len} down");
+}
+
+fn ranges_arrive_whole(open: fn(&std::path::Path) -> std::io::Result<File>) {
+    let (data, (pool, stream)) = (random(3, 9 * MIB + 123), setup(4 * MIB));
+    let (file, end) = (open(file_of(&data).path()).unwrap(), data.len());
+    for range in [
+        0..end,
+        1..end - 1,
+        4095..4097,
+        4096..8192,
+        5..5,
+        end - 1..end,
+        end..end,
+        256 * KIB - 1..3 * MIB + 1,
+    ] {
+        let mut slice = zeros(&stream, range.len() + 1);
+        pool.upload_file(&file, range.start as u64..range.end as u64, &mut slice, &stream).unwrap();
+        assert!(read(&stream, &slice) == [&data[range.clone()], &[0]].concat(), "{range:?}");
+    }
+}
+
+tests! {
+    #[needs(Driver)]
+    fn any_size_passes_through_any_pool() {
+        for limit in [4 * KIB, MIB, 64 * MIB] {
+            let (pool, stream) = setup(limit);
+            [0, 1, 4 * MIB - 1, 4 * MIB, 9 * MIB + 7].into_iter().for_each(|len| round_trip(&pool, &stream, len));
+            assert_eq!((pool.stats().leased, pool.stats().in_flight), (0, 0));
+        }
+        let (pool, stream) = setup(4 * MIB);
+        round_trip(&pool, &stream.context().per_thread_stream(), 20 * MIB);
+        for len in [100, 5 * MIB] {
+            refused!(pool.upload_slice(&vec![0; len], &mut zeros(&stream, len - 1), &stream), Error::TooShort { .. });
+            refused!(pool.download_slice(&zeros(&stream, len - 1), &mut vec![0; len], &stream), Error::TooShort { .. });
+        }
+    }
+
+    #[needs(Driver)]
+    fn small_copies_take_the_direct_route_and_end_before_they_return() {
+        let (pool, stream) = setup(MIB);
+        let (pinned, mut slice) = (filled(&setup(MIB).0, 1, 1000), zeros(&stream, 1000));
+        Gate::shut(&stream).holds_back(|| pool.upload_slice(&pinned, &mut slice, &stream).unwrap());
+        assert_eq!(pool.stats().cache_misses, 0);
+    }
+
+    #[needs(Driver)]
+    fn a_copy_gets_through_a_pool_that_others_are_using_or_hold_whole() {
+        let ((pool, stream), stop) = (setup(2 * MIB), AtomicBool::new(false));
+        on_threads(4, |index| {
+            if index == 0 {
+                let _stop = StopOnDrop(&stop);
+                return assert!(!logs(|| round_trip(&pool, &stream, 12 * MIB)).contains("WARN"));
+            }
+            while !stop.load(SeqCst) {
+                let _lease = pool.lease_timeout::<u8>(MIB, FOREVER).unwrap();
+                thread::sleep(Duration::from_micros(100));
+            }
+        });
+        struct StopOnDrop<'a>(&'a AtomicBool);
+        impl Drop for StopOnDrop<'_> {
+            fn drop(&mut self) {
+                self.0.store(true, SeqCst);
+            }
+        }
+        let _all = pool.lease::<u8>(2 * MIB).unwrap();
+        assert_says(&logs(|| round_trip(&pool, &stream, 5 * MIB)), &["WARN", "ordinary memory"]);
+    }
+
+    #[needs(Driver)]
+    fn another_stream_sees_no_stale_bytes_after_a_pageable_upload() {
+        let context = untracked_context();
+        let pool = Pool::builder().limit(16 * MIB).build(&context).unwrap();
+        let (producer, consumer) = (context.default_stream(), context.new_stream().unwrap());
+        let mut slice = zeros(&producer, 4 * MIB);
+        for byte in 0..200 {
+            let len = if byte % 2 == 0 { 4 * MIB } else { 60 * KIB };
+            pool.upload_slice(&vec![byte; len], &mut slice, &producer).unwrap();
+            assert_all(&read(&consumer, &slice.slice(len - KIB..len)), byte);
+        }
+    }
+
+    #[needs(Driver)]
+    fn any_range_of_a_file_arrives() {
+        ranges_arrive_whole(|path| File::open(path));
+    }
+
+    #[needs(Driver)]
+    fn any_range_of_a_file_arrives_with_direct_reads() {
+        ranges_arrive_whole(|path| open_direct(path));
+    }
+
+    #[needs(Driver)]
+    fn a_short_or_unreadable_file_names_the_offset_and_loses_nothing() {
+        let ((pool, stream), file) = (setup(4 * MIB), file_of(&random(4, 6 * MIB)));
+        let mut slice = zeros(&stream, 8 * MIB);
+        let mut upload = |file: &File, range| pool.upload_file(file, range, &mut slice, &stream);
+        let error = refused!(upload(file.as_file(), 10..7 << 20), Error::File { offset: 0x60_0000, .. });
+        assert_says(&error, &["6291456", "7340032"]);
+        let write_only = File::options().write(true).open(file.path()).unwrap();
+        refused!(upload(&write_only, 8192..9000), Error::File { offset: 8192, .. });
+        refused!(upload(&write_only, 0..6 << 20), Error::File { .. });
+        refused!(upload(file.as_file(), 0..9 << 20), Error::TooShort { .. });
+        refused!(upload(file.as_file(), std::ops::Range { start: 5, end: 4 }), Error::Invalid { .. });
+        refused!(pool.upload_file(file.as_file(), 0..6, &mut on_device(&stream, &[0_u32; 2]), &stream), Error::Invalid { .. });
+        assert_eq!(pool.lease::<u8>(4 * MIB).unwrap().len(), 4 * MIB);
+    }
+
+    #[needs(Driver)]
+    fn a_file_that_shrinks_half_way_leaves_no_copy_running_into_freed_memory() {
+        let context = untracked_context();
+        let pool = Pool::builder().limit(2 * MIB).reserve(2 * MIB).build(&context).unwrap();
+        let (owner, stream, file) = (context.new_stream().unwrap(), context.new_stream().unwrap(), file_of(&random(5, 8 * MIB)));
+        let (mut slice, gate) = (zeros(&owner, 8 * MIB), Gate::shut(&stream));
+        thread::scope(|scope| {
+            let upload = scope.spawn(|| pool.upload_file(file.as_file(), 0..8 << 20, &mut slice, &stream));
+            eventually("the first pieces are queued", || pool.stats().in_flight > 0);
+            file.as_file().set_len(4 << 20).unwrap();
+            gate.open();
+            assert_says(&refused!(upload.join().unwrap(), Error::File { offset: 0x40_0000.., .. }), &["ends there"]);
+        });
+        drop(slice);
+        assert_eq!(pool.lease::<u8>(2 * MIB).unwrap().len(), 2 * MIB);
+    }
+
+    #[needs(Driver)]
+    fn a_packed_batch_crosses_in_one_copy_and_comes_out_typed() {
+        let (pool, stream) = setup(MIB);
+        let mut packer = Packer::new();
+        let (flags, none) = (packer.push(&[1_u8, 0, 1]), packer.push::<u16>(&[]));
+        let (images, labels) = (packer.reserve::<f32>(100), packer.push(&[7_i64, -8]));
+        let mut batch = packer.pack(&pool).unwrap();
+        batch.part_mut(images).unwrap().fill(0.5);
+        assert_eq!(batch.part(labels).unwrap(), [7, -8]);
+
+        let mut batch = device_pool(stream.context(), MIB).upload(batch, &stream).unwrap();
+        assert!(!on_stand_in() || sim("calls cuMemcpyHtoDAsync_v2") == 1);
+        batch.part_mut(flags).unwrap().slice_mut(2..).unwrap().fill_bytes(9, &stream).unwrap();
+        assert_eq!(read(&stream, &batch.part(flags).unwrap()), [1, 0, 9]);
+        assert_eq!(read(&stream, &batch.part(images).unwrap()), [0.5; 100]);
+        assert_eq!(read(&stream, &batch.part(labels).unwrap()), [7, -8]);
+        assert!(batch.part(none).unwrap().is_empty());
+        assert_eq!(batch.part(labels).unwrap().device_ptr(&stream).0 % 256, 0);
+
+        refused!(filled(&pool, 0, 10).part(labels), Error::Invalid { .. });
+        packer.reserve::<u64>(usize::MAX);
+        packer.push(&[1_u8]);
+        refused!(packer.pack(&pool), Error::TooLarge { .. });
+    }
+}

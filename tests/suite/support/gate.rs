@@ -1,0 +1,81 @@
+//! Holding a stream shut, so that a race happens every time.
+
+use std::{
+    sync::{
+        Arc, LazyLock,
+        atomic::{AtomicU32, AtomicUsize, Ordering::SeqCst},
+        mpsc,
+    },
+    thread::{self, JoinHandle},
+    time::Duration,
+};
+
+use pinpool::cudarc::driver::{CudaStream, sys};
+
+const FLAGS: usize = 4096;
+/// A failing test must not hang a GPU. The stand-in can afford to wait for a sanitizer's pace.
+fn patience() -> Duration {
+    Duration::from_secs(if super::on_stand_in() { 60 } else { 5 })
+}
+
+/// Pinned once and never freed, since freeing would wait for every gate.
+static PINNED: LazyLock<&[AtomicU32]> = LazyLock::new(|| {
+    let flags = thread::spawn(|| {
+        super::context().bind_to_thread().unwrap();
+        let mut start = std::ptr::null_mut();
+        // SAFETY: the driver allocates this many bytes, which are then zeroed and never freed.
+        unsafe {
+            sys::cuMemAllocHost_v2(&mut start, 4 * FLAGS).result().unwrap();
+            start.write_bytes(0, 4 * FLAGS);
+            std::slice::from_raw_parts(start.cast::<AtomicU32>(), FLAGS)
+        }
+    });
+    flags.join().unwrap()
+});
+
+pub(super) fn prepare() {
+    LazyLock::force(&PINNED);
+}
+
+/// Work queued on the stream after this is made does not run until it opens or drops.
+pub struct Gate {
+    opener: mpsc::Sender<()>,
+    timer: JoinHandle<bool>,
+}
+
+impl Gate {
+    pub fn shut(stream: &Arc<CudaStream>) -> Gate {
+        static NEXT: AtomicUsize = AtomicUsize::new(0);
+        let (flag, (opener, opened)) = (&PINNED[NEXT.fetch_add(1, SeqCst)], mpsc::channel());
+        let timer = thread::spawn(move || {
+            let expired = opened.recv_timeout(patience()) == Err(mpsc::RecvTimeoutError::Timeout);
+            flag.store(1, SeqCst);
+            expired
+        });
+        stream.context().bind_to_thread().unwrap();
+        // SAFETY: the flag is pinned for ever. Flags of 0 mean "until it is at least the value".
+        unsafe { sys::cuStreamWaitValue32_v2(stream.cu_stream(), flag.as_ptr() as u64, 1, 0) }
+            .result()
+            .unwrap();
+        Gate { opener, timer }
+    }
+
+    /// Opens the gate, and checks that nothing had waited for it until it opened by itself.
+    #[track_caller]
+    pub fn open(self) {
+        drop(self.opener);
+        assert!(!self.timer.join().unwrap(), "something waited for a gated stream");
+    }
+
+    /// Runs `blocked` on another thread, and checks that it ends only after the gate has opened.
+    #[track_caller]
+    pub fn holds_back<R: Send>(self, blocked: impl FnOnce() -> R + Send) -> R {
+        thread::scope(|scope| {
+            let thread = scope.spawn(blocked);
+            thread::sleep(Duration::from_millis(100));
+            assert!(!thread.is_finished(), "it did not wait for the gated stream");
+            self.open();
+            thread.join().unwrap()
+        })
+    }
+}

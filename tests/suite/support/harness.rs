@@ -1,0 +1,197 @@
+//! Running the tests, and choosing the driver.
+
+use std::{
+    env,
+    ffi::{CString, c_char},
+    path::PathBuf,
+    process::{Command, ExitCode, Output},
+    sync::{
+        OnceLock,
+        atomic::{AtomicBool, Ordering::SeqCst},
+        mpsc,
+    },
+    thread,
+    time::Duration,
+};
+
+use libloading::Library;
+use libtest_mimic::{Arguments, Trial};
+
+/// What a test needs in order to run.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Needs {
+    Nothing,
+    /// Either driver.
+    Driver,
+    /// Injected faults, counted calls, or a second device.
+    StandIn,
+    /// A library that the stand-in lacks.
+    Gpu,
+    /// Either driver, and `fork`.
+    UnixDriver,
+    Linux,
+    /// A build with AddressSanitizer.
+    Asan,
+    /// It is no test, but a whole process that a test starts with [`child`].
+    Child,
+}
+
+pub struct Test {
+    pub name: String,
+    pub needs: Needs,
+    pub body: Box<dyn FnOnce() + Send>,
+}
+
+/// Defines test functions, each with what it needs, and `tests()` to list them.
+macro_rules! tests {
+    ($($(#[doc = $doc:literal])* #[needs($needs:ident)] fn $name:ident() $body:block)*) => {
+        $($(#[doc = $doc])* fn $name() $body)*
+
+        pub fn tests() -> Vec<Test> {
+            vec![$(Test::new(module_path!(), stringify!($name), Needs::$needs, $name)),*]
+        }
+    };
+}
+
+impl Test {
+    pub fn new(
+        module: &str,
+        name: &str,
+        needs: Needs,
+        body: impl FnOnce() + Send + 'static,
+    ) -> Test {
+        let name = format!("{}::{name}", module.trim_start_matches("suite::"));
+        Test { name, needs, body: Box::new(body) }
+    }
+}
+
+static STAND_IN: OnceLock<Library> = OnceLock::new();
+static LEAKS_ALLOWED: AtomicBool = AtomicBool::new(false);
+
+pub fn on_stand_in() -> bool {
+    STAND_IN.get().is_some()
+}
+
+/// Gives the stand-in a command: see `sim_control`.
+pub fn sim(command: &str) -> usize {
+    let command = CString::new(command).unwrap();
+    // SAFETY: this is the function's signature, and the argument is a C string.
+    unsafe {
+        let control = STAND_IN
+            .get()
+            .unwrap()
+            .get::<unsafe extern "C" fn(*const c_char) -> i64>("sim_control");
+        control.unwrap()(command.as_ptr()) as usize
+    }
+}
+
+/// Excuses this test from the check that it frees all that it took from the driver.
+pub fn allow_leaks() {
+    LEAKS_ALLOWED.store(true, SeqCst);
+}
+
+pub fn stand_in_path() -> PathBuf {
+    env::current_exe().unwrap().with_file_name("libsim_cuda.so")
+}
+
+/// Runs a `Child` in a new process. `SUITE_DRIVER` is a library's path, or `none`.
+pub fn child(name: &str, variables: &[(&str, &str)]) -> Output {
+    let mut command = Command::new(env::current_exe().unwrap());
+    command.env("SUITE_CHILD", name).envs(variables.iter().copied()).output().unwrap()
+}
+
+/// As [`child`], for one that must succeed and print nothing on standard error.
+#[track_caller]
+pub fn quiet_child(name: &str, variables: &[(&str, &str)]) {
+    let output = child(name, variables);
+    assert_eq!(String::from_utf8_lossy(&output.stderr), "");
+    assert!(output.status.success(), "{}", output.status);
+}
+
+fn has_gpu() -> bool {
+    // SAFETY: this is `cuInit`'s signature. A library that fails it is unloaded again.
+    ["libcuda.so", "libcuda.so.1", "nvcuda.dll"].iter().any(|name| unsafe {
+        let Ok(library) = Library::new(*name) else { return false };
+        let real = library.get::<*const ()>("sim_control").is_err();
+        let works = real
+            && library
+                .get::<unsafe extern "system" fn(u32) -> u32>("cuInit")
+                .is_ok_and(|f| f(0) == 0);
+        if works {
+            std::mem::forget(library);
+        }
+        works
+    })
+}
+
+/// Returns whether there is any driver.
+fn load_driver() -> bool {
+    let path = match env::var("SUITE_DRIVER") {
+        Ok(choice) if choice == "none" => return false,
+        Ok(path) => path.into(),
+        Err(_) if has_gpu() => return true,
+        Err(_) if !cfg!(target_os = "linux") => return false,
+        Err(_) => stand_in_path(),
+    };
+    // SAFETY: the stand-in has no initialisers.
+    STAND_IN.get_or_init(|| unsafe { Library::new(&path) }.expect("the stand-in loads"));
+    true
+}
+
+/// Runs a test on a thread of its own, so that it starts with no context and no caches.
+fn supervise(test: Test) -> Result<(), libtest_mimic::Failed> {
+    let objects = on_stand_in().then(|| {
+        super::gate::prepare();
+        sim("reset");
+        sim("objects")
+    });
+    let (running, ended) = mpsc::channel::<()>();
+    let thread = thread::Builder::new().name(test.name.clone()).spawn(|| {
+        let _running = running;
+        (test.body)();
+    });
+    if ended.recv_timeout(Duration::from_secs(300)) == Err(mpsc::RecvTimeoutError::Timeout) {
+        eprintln!("{} hangs", test.name);
+        std::process::exit(101);
+    }
+    let result = thread?.join().map_err(|_| "it panicked".into());
+    let leaks_allowed = LEAKS_ALLOWED.swap(false, SeqCst);
+    if let Some(objects) = objects {
+        sim("heal");
+        super::context().synchronize()?;
+        if result.is_ok() && !leaks_allowed {
+            super::eventually("every driver object is freed", || sim("objects") <= objects);
+        }
+        assert_eq!(sim("violations"), 0, "the stand-in saw misuse");
+    }
+    result
+}
+
+pub fn run(modules: &[fn() -> Vec<Test>]) -> ExitCode {
+    // SAFETY: there is no other thread yet. With the default of 8 queues, streams share them, and
+    // a gate on one stream can shut another.
+    unsafe { env::set_var("CUDA_DEVICE_MAX_CONNECTIONS", "32") };
+    let has_driver = load_driver();
+    let mut tests = modules.iter().flat_map(|tests| tests());
+    if let Ok(name) = env::var("SUITE_CHILD") {
+        (tests.find(|test| test.name.ends_with(&name)).unwrap().body)();
+        return ExitCode::SUCCESS;
+    }
+    let trials = tests.filter(|test| test.needs != Needs::Child).map(|test| {
+        let (runs, kind) = match test.needs {
+            Needs::Driver => (has_driver, ""),
+            Needs::StandIn => (on_stand_in(), "stand-in only"),
+            Needs::Gpu => (has_driver && !on_stand_in(), "GPU only"),
+            Needs::UnixDriver => (has_driver && cfg!(unix), ""),
+            Needs::Linux => (cfg!(target_os = "linux"), ""),
+            Needs::Asan => (cfg!(asan), "ASan only"),
+            Needs::Nothing | Needs::Child => (true, ""),
+        };
+        Trial::test(test.name.clone(), || supervise(test)).with_ignored_flag(!runs).with_kind(kind)
+    });
+    let arguments = Arguments { test_threads: Some(1), ..Arguments::from_args() };
+    if has_driver && !arguments.list {
+        println!("driver: {}", super::context().name().unwrap());
+    }
+    libtest_mimic::run(&arguments, trials.collect()).exit_code()
+}
