@@ -1,20 +1,27 @@
 //! Size classes: sixteen to each doubling, in steps of at least 64 bytes and at most 2 MiB.
 
+use std::num::NonZeroU64;
+
 use super::PAGE;
 
 const MIN_SHIFT: u32 = 6;
 const MAX_SHIFT: u32 = 21;
+const INDEX_BITS: u32 = 24;
 
 /// A block size. Classes are numbered from 0 in order of size.
 ///
 /// Rounding to a class never lowers the largest power of two that divides a size, and a block is
 /// aligned to that power, up to a page. All alignment promises follow from these two facts.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub(crate) struct Class(u32);
+pub(crate) struct Class(
+    /// The size in steps of 64 bytes, above the index. Working one out from the other would be a
+    /// third of a warm lease, and two fields would make blocks slow to move.
+    NonZeroU64,
+);
 
 impl Class {
-    /// The largest size that has a class: more than any address space in use can map.
-    pub(crate) const MAX_BYTES: usize = 1 << 47;
+    /// The largest size that has a class, 16 TiB.
+    pub(crate) const MAX_BYTES: usize = 1 << 44;
     /// Every class of 64 KiB or more is a whole number of pages, so slabs serve none past here.
     pub(super) const SLABBED: usize = 112;
 
@@ -26,23 +33,30 @@ impl Class {
             return None;
         }
         let shift = ((last | 1024).ilog2() - 4).min(MAX_SHIFT);
-        Some(Class(16 * (shift - MIN_SHIFT) + (last >> shift) as u32))
+        let steps = last >> shift;
+        Class::pack((steps + 1) << shift, 16 * (shift - MIN_SHIFT) as usize + steps)
     }
 
     #[inline]
     pub(crate) fn from_index(index: usize) -> Class {
-        Class(index as u32)
+        let doublings = (index as u32 / 16).clamp(1, MAX_SHIFT - MIN_SHIFT + 1) - 1;
+        let size = (index - 16 * doublings as usize + 1) << (doublings + MIN_SHIFT);
+        Class::pack(size, index).expect("no class has a size of zero")
+    }
+
+    #[inline]
+    fn pack(size: usize, index: usize) -> Option<Class> {
+        NonZeroU64::new((size as u64) << (INDEX_BITS - MIN_SHIFT) | index as u64).map(Class)
     }
 
     #[inline]
     pub(crate) fn index(self) -> usize {
-        self.0 as usize
+        self.0.get() as usize & ((1 << INDEX_BITS) - 1)
     }
 
     #[inline]
     pub(crate) fn size(self) -> usize {
-        let doublings = (self.0 / 16).clamp(1, MAX_SHIFT - MIN_SHIFT + 1) - 1;
-        ((self.0 - 16 * doublings + 1) as usize) << (doublings + MIN_SHIFT)
+        ((self.0.get() >> INDEX_BITS) as usize) << MIN_SHIFT
     }
 
     /// The shortest run that can serve this class.
@@ -50,7 +64,13 @@ impl Class {
         self.size().next_multiple_of(PAGE)
     }
 
-    /// The fewest blocks that fill whole pages exactly, at most 64. With 1, a block is a run.
+    /// Whether its blocks are runs, rather than slots of a slab.
+    #[inline]
+    pub(super) fn is_run(self) -> bool {
+        self.size().is_multiple_of(PAGE)
+    }
+
+    /// The fewest blocks that fill whole pages exactly, at most 64.
     #[inline]
     pub(super) fn slots(self) -> usize {
         PAGE >> self.size().trailing_zeros().min(PAGE.ilog2())
@@ -75,7 +95,10 @@ mod tests {
             assert!(previous / PAGE == size / PAGE || size % PAGE == 0);
             assert_eq!(class.slots() * size % PAGE, 0);
             assert!(class.slots() == 1 || (index < Class::SLABBED && class.slots() <= 64));
-            assert_eq!(class.slots() == 1, size == class.span());
+            assert_eq!(
+                (class.slots() == 1, class.is_run()),
+                (size == class.span(), size == class.span())
+            );
             previous = size;
         }
     }

@@ -7,6 +7,9 @@ use crate::MIB;
 
 /// The pool grows by this fraction of what it has. Doubling pins less often but overshoots.
 const GROWTH_DIVISOR: usize = 8;
+/// Runs merge only within a chunk, so chunks of one or two requests leave a pool of mixed sizes a
+/// fifth larger than chunks of this many do.
+const REQUESTS_PER_CHUNK: usize = 4;
 /// Pinning this much stalls the process for about 0.1 s; no more is pinned unasked.
 const MAX_STEP: usize = 256 * MIB;
 
@@ -47,10 +50,11 @@ pub(crate) struct Plan {
 impl Heap {
     /// How to make room for a block of `class` without holding more than `limit` bytes.
     pub(crate) fn plan(&self, class: Class, limit: usize) -> Option<Plan> {
-        let room = limit - self.reserved();
         match self.layout {
-            Layout::Chunks { step } => self.plan_chunk(class, step, room),
-            Layout::Pieces { piece, .. } => self.plan_pieces(class.span(), piece, room),
+            Layout::Chunks { step } => self.plan_chunk(class, step, limit),
+            Layout::Pieces { piece, .. } => {
+                self.plan_pieces(class.span(), piece, limit - self.reserved())
+            }
         }
     }
 
@@ -67,17 +71,20 @@ impl Heap {
         })
     }
 
-    fn plan_chunk(&self, class: Class, step: usize, room: usize) -> Option<Plan> {
-        let least = class.span();
-        let free = self.free_chunks();
-        // A request that has just outgrown a free chunk will probably grow again. Without
-        // headroom, each step of a rising size would pin a chunk that the next cannot use.
-        let outgrown = free.last().map_or(0, |chunk| (2 * chunk.len()).min(least + MAX_STEP));
-        let (traded, room) = trade(free, least, room)?;
-        let step = (self.reserved() / GROWTH_DIVISOR).clamp(step, MAX_STEP);
+    fn plan_chunk(&self, class: Class, step: usize, limit: usize) -> Option<Plan> {
+        let (least, reserved, free) = (class.span(), self.reserved(), self.free_chunks());
+        // A pool that is mostly free chunks, all too small, is serving a size that keeps rising.
+        // Without headroom, each step would pin a chunk that the next cannot use.
+        let outgrown = 2 * free.iter().map(Range::len).sum::<usize>() >= reserved;
+        let headroom = free.last().filter(|_| outgrown).map_or(0, |chunk| 2 * chunk.len());
+        let (traded, room) = trade(free, least, limit - reserved)?;
+
+        let several = (REQUESTS_PER_CHUNK * least.min(step)).min(reserved).min(limit / 8);
+        let step = (reserved / GROWTH_DIVISOR).max(several).clamp(step, MAX_STEP);
         // Whole requests, so that more of the same leave no unusable tail.
         let unit = class.slots() * class.size();
-        let wanted = (step.min(room) / unit * unit).max(outgrown.min(room)).max(least);
+        let whole = step.min(room) / unit * unit;
+        let wanted = whole.max(headroom.min(least + MAX_STEP).min(room)).max(least);
         Some(Plan { traded, addition: Addition::Chunk { wanted, least } })
     }
 
@@ -102,7 +109,11 @@ impl Heap {
         let start = self.runs.get(first).addr;
         let end = start + len;
         let mut missing = Vec::new();
-        for run in self.runs.onwards(first).take_while(|run| run.state != State::Taken) {
+        for run in self
+            .runs
+            .onwards(first)
+            .take_while(|run| matches!(run.state, State::Free | State::Hole))
+        {
             if run.state == State::Hole {
                 missing.extend((run.addr..run.range().end.min(end)).step_by(piece));
             }

@@ -12,8 +12,9 @@ use super::{
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) struct Block {
     pub(crate) addr: usize,
-    /// The run that it is, or the slab that it is a slot of.
-    pub(crate) id: u32,
+    /// The run that it is, or the slab that it is a slot of. It fits 32 bits, but padding would
+    /// make the compiler move blocks in ways that stall the processor.
+    pub(crate) id: usize,
     pub(crate) class: Class,
 }
 
@@ -45,8 +46,6 @@ pub(crate) struct Heap {
     reserved: usize,
     taken: usize,
     peak_taken: usize,
-    /// Blocks taken, by class index.
-    census: Vec<usize>,
 }
 
 impl Heap {
@@ -64,32 +63,26 @@ impl Heap {
             reserved: 0,
             taken: 0,
             peak_taken: 0,
-            census: Vec::new(),
         }
     }
 
-    #[inline]
+    #[inline(always)]
     pub(crate) fn take(&mut self, class: Class) -> Option<Block> {
-        let (id, addr) = match class.slots() {
-            1 => self.runs.take(class.size())?,
-            _ => self.slabs.take(&mut self.runs, class)?,
+        let (id, addr) = match class.is_run() {
+            true => self.runs.take(class.size())?,
+            false => self.slabs.take(&mut self.runs, class)?,
         };
         self.taken += class.size();
         self.peak_taken = self.peak_taken.max(self.taken);
-        if self.census.len() <= class.index() {
-            self.census.resize(class.index() + 1, 0);
-        }
-        self.census[class.index()] += 1;
-        Some(Block { addr, id, class })
+        Some(Block { addr, id: id as usize, class })
     }
 
-    #[inline]
+    #[inline(always)]
     pub(crate) fn give(&mut self, block: Block) {
         self.taken -= block.size();
-        self.census[block.class.index()] -= 1;
-        match block.class.slots() {
-            1 => self.runs.give(block.id, State::Free),
-            _ => self.slabs.give(&mut self.runs, block.class, block.id, block.addr),
+        match block.class.is_run() {
+            true => self.runs.give(block.id as u32),
+            false => self.slabs.give(&mut self.runs, block.class, block.id as u32, block.addr),
         }
     }
 
@@ -97,7 +90,7 @@ impl Heap {
         match self.runs.hole_at(addr) {
             Some(hole) => {
                 let id = self.runs.take_range(hole, addr..addr + len);
-                self.runs.give(id, State::Free);
+                self.runs.give(id);
             }
             None => self.runs.insert(addr, len, State::Free),
         }
@@ -133,7 +126,7 @@ impl Heap {
         self.reserved -= chunk.range.len();
         match self.layout {
             Layout::Chunks { .. } => self.runs.remove(chunk.run),
-            Layout::Pieces { .. } => self.runs.give(chunk.run, State::Hole),
+            Layout::Pieces { .. } => self.runs.unmap(chunk.run),
         }
     }
 
@@ -166,9 +159,17 @@ impl Heap {
     }
 
     /// How many blocks of each class are taken, leaving out the classes with none.
-    pub(crate) fn census(&self) -> impl Iterator<Item = (Class, usize)> {
-        let counts = self.census.iter().enumerate().filter(|&(_, &count)| count > 0);
-        counts.map(|(index, &count)| (Class::from_index(index), count))
+    pub(crate) fn census(&self) -> BTreeMap<Class, usize> {
+        let (mut counts, mut runs) =
+            (BTreeMap::new(), self.runs.taken().collect::<BTreeMap<_, _>>());
+        for (run, class, slots) in self.slabs.census() {
+            runs.remove(&run);
+            *counts.entry(class).or_default() += slots;
+        }
+        runs.into_values()
+            .filter_map(Class::of)
+            .for_each(|class| *counts.entry(class).or_default() += 1);
+        counts
     }
 
     fn free_chunks_with_runs(&self) -> impl Iterator<Item = (u32, Range<usize>)> {

@@ -19,6 +19,3 @@ pub(crate) use heap::{Block, Heap, Leaving};
 
 /// The unit of runs, and the alignment that `O_DIRECT` needs.
 pub(crate) const PAGE: usize = 4096;
-
-/// The end of a linked list of ids.
-const NONE: u32 = u32::MAX;

@@ -1,35 +1,41 @@
 //! Runs that split and merge in constant time, found by segregated fit.
 
-use std::{collections::BTreeMap, iter, ops::Range};
+use std::{collections::BTreeMap, iter, mem, ops::Range};
 
-use slab::Slab;
-
-use super::{NONE, PAGE};
+use super::PAGE;
 
 /// 32 bins to a doubling. Twice as fine as the classes, so the first bin that fits is close to
 /// the best fit, and any run in a class's own bin fits it, up to 128 MiB.
 const BIN_BITS: u32 = 5;
-const WORDS: usize = 18;
+const WORDS: usize = 16;
+/// The id that ends every list. It names a spare record, so that a link to it can be written
+/// through with no branch, which a processor could only guess at.
+const NONE: u32 = 0;
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub(super) enum State {
     Free,
+    /// A block or a slab.
     Taken,
     /// Addresses with no memory behind them, in a source that maps pieces into one range.
     Hole,
+    /// A chunk that is on its way in or out, or a record that is not in use.
+    #[default]
+    Aside,
 }
 
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, Default)]
 pub(super) struct Run {
     pub(super) addr: usize,
     pub(super) len: usize,
-    pub(super) state: State,
     /// The neighbours in memory.
     before: u32,
     after: u32,
-    /// The neighbours in this run's bin, while it is free.
+    /// The neighbours in its bin, and that bin, while it is free.
     prev: u32,
     next: u32,
+    bin: u32,
+    pub(super) state: State,
 }
 
 impl Run {
@@ -39,94 +45,120 @@ impl Run {
 }
 
 pub(super) struct Runs {
-    runs: Slab<Run>,
-    bins: Box<[u32; WORDS * 64]>,
+    runs: Vec<Run>,
+    /// The records that are not in use, linked by `next`.
+    spare: u32,
     /// One bit for each bin that has a run, and one for each word of those that is not zero.
-    occupied: [u64; WORDS],
     summary: u32,
+    occupied: [u64; WORDS],
+    bins: [u32; WORDS * 64],
     holes: BTreeMap<usize, u32>,
 }
 
-#[inline]
-fn bin_of(len: usize) -> usize {
+/// The bin for runs of `len` bytes, and whether all of them are at least that long.
+#[inline(always)]
+fn bin_of(len: usize) -> (usize, bool) {
     let pages = len / PAGE;
     let shift = (pages | 1 << BIN_BITS).ilog2() - BIN_BITS;
-    ((shift as usize) << BIN_BITS) + (pages >> shift)
+    (((shift as usize) << BIN_BITS) + (pages >> shift), pages.trailing_zeros() >= shift)
 }
 
 impl Runs {
     pub(super) fn new() -> Runs {
+        let (runs, holes) = (vec![Run::default()], BTreeMap::new());
         Runs {
-            runs: Slab::new(),
-            bins: Box::new([NONE; WORDS * 64]),
-            occupied: [0; WORDS],
+            runs,
+            spare: NONE,
             summary: 0,
-            holes: BTreeMap::new(),
+            occupied: [0; WORDS],
+            bins: [NONE; WORDS * 64],
+            holes,
         }
     }
 
-    /// Adds a range that has no neighbours.
+    /// Adds a free run or a hole that has no neighbours.
     pub(super) fn insert(&mut self, addr: usize, len: usize, state: State) {
-        let run = Run { addr, len, state, before: NONE, after: NONE, prev: NONE, next: NONE };
-        let id = self.runs.insert(run) as u32;
+        let id = self.record();
+        *self.run(id) = Run { addr, len, state, ..Run::default() };
         self.list(id);
     }
 
-    /// Forgets a taken run that has no neighbours.
+    /// Forgets a run that is in no list.
+    #[inline(always)]
     pub(super) fn remove(&mut self, id: u32) {
-        let run = self.runs.remove(id as usize);
-        debug_assert_eq!((run.before, run.after, run.state), (NONE, NONE, State::Taken));
+        let next = mem::replace(&mut self.spare, id);
+        let run = self.run(id);
+        (run.next, run.state) = (next, State::Aside);
     }
 
     /// Takes `len` bytes from the front of the free run that fits best.
     #[inline]
     pub(super) fn take(&mut self, len: usize) -> Option<(u32, usize)> {
-        let bin = bin_of(len);
-        let own = self.bin(bin).find(|&id| self.get(id).len >= len);
-        let id = own.or_else(|| Some(self.bins[self.occupied_from(bin + 1)?]))?;
+        let id = match bin_of(len) {
+            (bin, true) => self.bins[self.occupied_from(bin)?],
+            (bin, false) => self.search(bin, len)?,
+        };
         self.unbin(id);
-        let addr = self.get(id).addr;
-        if let Some(rest) = self.split(id, addr + len) {
-            self.bin_in(rest);
+        let run = self.run(id);
+        run.state = State::Taken;
+        let (addr, rest) = (run.addr, run.len - len);
+        if rest > 0 {
+            let after = self.split(id, len, State::Free);
+            self.bin_in(after, rest);
         }
-        self.run(id).state = State::Taken;
         Some((id, addr))
     }
 
-    /// Takes exactly `range` out of the free run or hole that contains it.
-    pub(super) fn take_range(&mut self, mut id: u32, range: Range<usize>) -> u32 {
-        self.unlist(id);
-        if range.start > self.get(id).addr {
-            let head = id;
-            id = self.split(head, range.start).expect("the range starts inside the run");
-            self.list(head);
-        }
-        if let Some(rest) = self.split(id, range.end) {
-            self.list(rest);
-        }
-        self.run(id).state = State::Taken;
-        id
-    }
-
-    /// Turns a taken run into a free run or a hole, merged with neighbours of that kind.
+    /// Frees a run, merged with its free neighbours.
     #[inline]
-    pub(super) fn give(&mut self, mut id: u32, state: State) {
+    pub(super) fn give(&mut self, mut id: u32) {
         let Run { before, after, .. } = *self.get(id);
-        debug_assert_eq!(self.get(id).state, State::Taken);
-        if after != NONE && self.get(after).state == state {
-            self.unlist(after);
+        debug_assert!(matches!(self.get(id).state, State::Taken | State::Aside));
+        if self.get(after).state == State::Free {
+            self.unbin(after);
             self.absorb(id, after);
         }
-        if before != NONE && self.get(before).state == state {
-            self.unlist(before);
+        if self.get(before).state == State::Free {
+            self.unbin(before);
             self.absorb(before, id);
             id = before;
         }
-        self.run(id).state = state;
-        self.list(id);
+        let run = self.run(id);
+        run.state = State::Free;
+        let len = run.len;
+        self.bin_in(id, len);
     }
 
-    #[inline]
+    /// Sets exactly `range` aside, out of the free run or hole that contains it.
+    pub(super) fn take_range(&mut self, mut id: u32, range: Range<usize>) -> u32 {
+        let Run { addr, len, state, .. } = *self.get(id);
+        self.unlist(id);
+        if range.start > addr {
+            let rest = self.split(id, range.start - addr, state);
+            self.list(mem::replace(&mut id, rest));
+        }
+        if range.end < addr + len {
+            let rest = self.split(id, range.len(), state);
+            self.list(rest);
+        }
+        self.run(id).state = State::Aside;
+        id
+    }
+
+    /// Turns a range that was set aside into a hole, merged with the holes beside it.
+    pub(super) fn unmap(&mut self, id: u32) {
+        self.run(id).state = State::Hole;
+        self.list(id);
+        for first in [id, self.get(id).before] {
+            let second = self.get(first).after;
+            if [first, second].map(|id| self.get(id).state) == [State::Hole; 2] {
+                self.unlist(second);
+                self.absorb(first, second);
+            }
+        }
+    }
+
+    #[inline(always)]
     pub(super) fn get(&self, id: u32) -> &Run {
         &self.runs[id as usize]
     }
@@ -140,6 +172,14 @@ impl Runs {
         iter::successors(Some(id), |&id| linked(self.get(id).after)).map(|id| self.get(id))
     }
 
+    /// The id and length of each taken run.
+    pub(super) fn taken(&self) -> impl Iterator<Item = (u32, usize)> {
+        (0..)
+            .zip(&self.runs)
+            .filter(|(_, run)| run.state == State::Taken)
+            .map(|(id, run)| (id, run.len))
+    }
+
     pub(super) fn holes(&self) -> impl Iterator<Item = u32> {
         self.holes.values().copied()
     }
@@ -150,7 +190,7 @@ impl Runs {
 
     /// Every free run of `len` bytes or more, and perhaps a few just below.
     pub(super) fn free_from(&self, len: usize) -> impl Iterator<Item = u32> {
-        iter::successors(self.occupied_from(bin_of(len)), |bin| self.occupied_from(bin + 1))
+        iter::successors(self.occupied_from(bin_of(len).0), |bin| self.occupied_from(bin + 1))
             .flat_map(|bin| self.bin(bin))
     }
 
@@ -160,17 +200,33 @@ impl Runs {
         self.bin(bin as usize).map(|id| self.get(id).len).max().unwrap_or(0)
     }
 
-    #[inline]
+    #[inline(always)]
     fn run(&mut self, id: u32) -> &mut Run {
         &mut self.runs[id as usize]
     }
 
-    #[inline]
+    #[inline(always)]
+    fn record(&mut self) -> u32 {
+        if self.spare == NONE {
+            self.spare = u32::try_from(self.runs.len()).expect("16 TiB has fewer pages");
+            self.runs.push(Run::default());
+        }
+        let next = self.get(self.spare).next;
+        mem::replace(&mut self.spare, next)
+    }
+
     fn bin(&self, bin: usize) -> impl Iterator<Item = u32> {
         iter::successors(linked(self.bins[bin]), |&id| linked(self.get(id).next))
     }
 
-    #[inline]
+    /// For a request over 128 MiB, whose own bin has runs on both sides of it, and few of them.
+    #[cold]
+    fn search(&self, bin: usize, len: usize) -> Option<u32> {
+        let own = self.bin(bin).find(|&id| self.get(id).len >= len);
+        own.or_else(|| Some(self.bins[self.occupied_from(bin + 1)?]))
+    }
+
+    #[inline(always)]
     fn occupied_from(&self, bin: usize) -> Option<usize> {
         let (mut word, mut bits) = (bin / 64, self.occupied[bin / 64] & (!0 << (bin % 64)));
         if bits == 0 {
@@ -180,80 +236,65 @@ impl Runs {
         Some(word * 64 + bits.trailing_zeros() as usize)
     }
 
-    /// Ends an unlisted run at `at`, and returns the rest, if any, also unlisted.
-    #[inline]
-    fn split(&mut self, id: u32, at: usize) -> Option<u32> {
-        let run = *self.get(id);
-        let len = run.addr + run.len - at;
-        if len == 0 {
-            return None;
-        }
-        let rest = self.runs.insert(Run { addr: at, len, before: id, ..run }) as u32;
-        if run.after != NONE {
-            self.run(run.after).before = rest;
-        }
+    /// Shortens a run to `len`, and returns the rest. Neither is in a list.
+    #[inline(always)]
+    fn split(&mut self, id: u32, len: usize, state: State) -> u32 {
+        let rest = self.record();
         let run = self.run(id);
-        (run.len, run.after) = (run.len - len, rest);
-        Some(rest)
+        let (addr, after) = (run.addr + len, mem::replace(&mut run.after, rest));
+        let len = mem::replace(&mut run.len, len) - len;
+        let run = self.run(rest);
+        (run.addr, run.len, run.before, run.after, run.state) = (addr, len, id, after, state);
+        self.run(after).before = rest;
+        rest
     }
 
-    #[inline]
+    #[inline(always)]
     fn absorb(&mut self, id: u32, following: u32) {
-        let gone = self.runs.remove(following as usize);
+        let Run { len, after, .. } = *self.get(following);
+        self.remove(following);
         let run = self.run(id);
-        (run.len, run.after) = (run.len + gone.len, gone.after);
-        if gone.after != NONE {
-            self.run(gone.after).before = id;
-        }
+        (run.len, run.after) = (run.len + len, after);
+        self.run(after).before = id;
     }
 
-    #[inline]
     fn list(&mut self, id: u32) {
-        match self.get(id).state {
-            State::Hole => drop(self.holes.insert(self.get(id).addr, id)),
-            _ => self.bin_in(id),
+        match *self.get(id) {
+            Run { state: State::Hole, addr, .. } => _ = self.holes.insert(addr, id),
+            Run { len, .. } => self.bin_in(id, len),
         }
     }
 
-    #[inline]
     fn unlist(&mut self, id: u32) {
-        match self.get(id).state {
-            State::Hole => drop(self.holes.remove(&self.runs[id as usize].addr)),
+        match *self.get(id) {
+            Run { state: State::Hole, addr, .. } => _ = self.holes.remove(&addr),
             _ => self.unbin(id),
         }
     }
 
-    #[inline]
-    fn bin_in(&mut self, id: u32) {
-        let bin = bin_of(self.get(id).len);
-        let next = std::mem::replace(&mut self.bins[bin], id);
+    #[inline(always)]
+    fn bin_in(&mut self, id: u32, len: usize) {
+        let (bin, _) = bin_of(len);
+        let next = mem::replace(&mut self.bins[bin], id);
         let run = self.run(id);
-        (run.prev, run.next) = (NONE, next);
-        if next != NONE {
-            self.run(next).prev = id;
-        }
+        (run.prev, run.next, run.bin) = (NONE, next, bin as u32);
+        self.run(next).prev = id;
         self.occupied[bin / 64] |= 1 << (bin % 64);
         self.summary |= 1 << (bin / 64);
     }
 
-    #[inline]
+    #[inline(always)]
     fn unbin(&mut self, id: u32) {
-        let Run { len, prev, next, .. } = *self.get(id);
-        if next != NONE {
-            self.run(next).prev = prev;
-        }
-        if prev != NONE {
-            self.run(prev).next = next;
-            return;
-        }
-        let bin = bin_of(len);
-        self.bins[bin] = next;
-        self.occupied[bin / 64] &= !(u64::from(next == NONE) << (bin % 64));
-        self.summary &= !(u32::from(self.occupied[bin / 64] == 0) << (bin / 64));
+        let Run { prev, next, bin, .. } = *self.get(id);
+        self.run(next).prev = prev;
+        self.run(prev).next = next;
+        let (bin, alone) = (bin as usize, prev | next == NONE);
+        self.bins[bin] = std::hint::select_unpredictable(prev == NONE, next, self.bins[bin]);
+        self.occupied[bin / 64] ^= u64::from(alone) << (bin % 64);
+        self.summary ^= u32::from(self.occupied[bin / 64] == 0) << (bin / 64);
     }
 }
 
-#[inline]
 fn linked(id: u32) -> Option<u32> {
     (id != NONE).then_some(id)
 }

@@ -1,11 +1,12 @@
 //! Slabs: runs cut into equal slots, for the classes that are not whole pages.
 
-use super::{
-    Class, NONE,
-    runs::{Runs, State},
-};
+use super::{Class, runs::Runs};
+
+/// The end of a list of slabs.
+const NONE: u32 = u32::MAX;
 
 struct Slab {
+    class: Class,
     run: u32,
     addr: usize,
     /// One bit for each slot, and one for each slot that is free.
@@ -34,7 +35,15 @@ impl Slabs {
             let (run, addr) =
                 runs.take(class.slots() * size).or_else(|| runs.take(class.span()))?;
             let all = u64::MAX >> (64 - runs.get(run).len / size);
-            let id = self.slabs.insert(Slab { run, addr, all, free: all, prev: NONE, next: NONE });
+            let id = self.slabs.insert(Slab {
+                class,
+                run,
+                addr,
+                all,
+                free: all,
+                prev: NONE,
+                next: NONE,
+            });
             self.link(id as u32, class);
         }
         let id = self.open[class.index()];
@@ -58,8 +67,15 @@ impl Slabs {
         slab.free |= slot;
         if slab.free == slab.all {
             self.unlink(id, class);
-            runs.give(self.slabs.remove(id as usize).run, State::Free);
+            runs.give(self.slabs.remove(id as usize).run);
         }
+    }
+
+    /// Each slab's run, its class, and how many of its slots are taken.
+    pub(super) fn census(&self) -> impl Iterator<Item = (u32, Class, usize)> {
+        self.slabs
+            .iter()
+            .map(|(_, slab)| (slab.run, slab.class, (slab.all & !slab.free).count_ones() as usize))
     }
 
     fn link(&mut self, id: u32, class: Class) {

@@ -289,6 +289,6 @@ impl<T: Tier> State<T> {
             let cached = cached(class).min(taken);
             ClassRow { block_size: class.size(), in_use: taken - cached, cached }
         };
-        ClassStats { classes: self.heap.census().map(row).collect() }
+        ClassStats { classes: self.heap.census().into_iter().map(row).collect() }
     }
 }

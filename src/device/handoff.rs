@@ -1,23 +1,23 @@
 //! Uploads that end in an ordinary `CudaSlice`, for libraries that must own one.
 
-use std::{fmt, mem, panic, sync::Arc};
+use std::{fmt, marker::PhantomData, panic, sync::Arc};
 
 use bytemuck::Pod;
-use cudarc::driver::{CudaSlice, CudaStream, DevicePtr, DevicePtrMut, DeviceRepr};
+use cudarc::driver::{CudaSlice, CudaStream, DevicePtrMut, DeviceRepr};
 
 use crate::{
     Error, Lease, Result,
-    driver::{self, Event, Kept, Scope, StreamId},
+    driver::{self, Event, Scope, StreamId, memory},
 };
 
 /// An upload on its way into a `CudaSlice`, from [`Lease::upload_to_slice`]. Send it to the thread
 /// that will use the data, and call [`into_slice`](Self::into_slice) there.
 pub struct PendingSlice<T> {
-    /// `None` once it has been handed over.
-    slice: Option<CudaSlice<T>>,
+    /// One whole allocation of cudarc's, or 0 once it has been handed over.
+    address: u64,
+    len: usize,
     copied: Event,
-    /// Outlives the slice, whose drop would otherwise change the thread's context.
-    stream: Kept<CudaStream>,
+    element: PhantomData<fn() -> T>,
 }
 
 impl<T: Pod + DeviceRepr> Lease<T> {
@@ -46,7 +46,7 @@ impl<T: Pod + DeviceRepr> Lease<T> {
         };
         self.upload(&mut slice, stream)?;
         copied.get().record(stream, &scope)?;
-        Ok(PendingSlice { slice: Some(slice), copied, stream: Kept::new(stream) })
+        Ok(PendingSlice { address: slice.leak(), len, copied, element: PhantomData })
     }
 }
 
@@ -62,20 +62,18 @@ impl<T: 'static> PendingSlice<T> {
     }
 
     fn hand_over(&mut self, stream: &Arc<CudaStream>) -> Result<CudaSlice<T>> {
-        driver::same_context(self.stream.context(), stream)?;
+        driver::same_context(self.copied.get().context, stream)?;
         StreamId::of(stream)?;
         let scope = Scope::relaxed(stream.context())?;
         self.copied.get().hold_back(stream, &scope)?;
         stream.context().check_err()?;
 
-        let own = self.slice.as_ref().expect("handed over once");
-        let (address, len) = (own.device_ptr(stream).0, own.len());
         // cudarc unwraps the creation of the new slice's events.
-        // SAFETY: the range is one whole allocation, and its old owner is leaked just below.
-        let upgrade = || unsafe { stream.upgrade_device_ptr::<T>(address, len) };
+        // SAFETY: the range is one whole allocation, which this gives up just below.
+        let upgrade = || unsafe { stream.upgrade_device_ptr::<T>(self.address, self.len) };
         let mut slice = panic::catch_unwind(panic::AssertUnwindSafe(upgrade))
             .map_err(|_| Error::invalid("cudarc could not create the events of a slice"))?;
-        self.slice.take().map(CudaSlice::leak);
+        self.address = 0;
         // If cudarc is tracking, this makes uses on yet other streams wait as well.
         drop(slice.device_ptr_mut(stream));
         Ok(slice)
@@ -84,21 +82,10 @@ impl<T: 'static> PendingSlice<T> {
 
 impl<T> Drop for PendingSlice<T> {
     fn drop(&mut self) {
-        let Some(slice) = self.slice.take() else { return };
-        // The slice is freed on its stream, and the per-thread one may not be the copy's now.
-        let order = || {
-            StreamId::of(&self.stream)?;
-            let scope = Scope::relaxed(self.stream.context())?;
-            self.copied.get().hold_back(&self.stream, &scope)?;
-            Ok::<_, Error>(scope)
-        };
-        match order() {
-            Ok(_scope) => drop(slice),
-            Err(error) => {
-                if !matches!(error, Error::Forked { .. }) {
-                    tracing::warn!(%error, "an unclaimed upload's device memory leaks");
-                }
-                mem::forget(slice);
+        if self.address != 0 && driver::check_process().is_ok() {
+            // SAFETY: the allocation was never handed over, so the copy is its only use.
+            if let Err(fault) = unsafe { memory::free_after(self.address, self.copied.get()) } {
+                tracing::warn!(%fault, "an unclaimed upload's device memory leaks");
             }
         }
     }
@@ -106,7 +93,6 @@ impl<T> Drop for PendingSlice<T> {
 
 impl<T> fmt::Debug for PendingSlice<T> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let len = self.slice.as_ref().map_or(0, CudaSlice::len);
-        f.debug_struct("PendingSlice").field("len", &len).finish_non_exhaustive()
+        f.debug_struct("PendingSlice").field("len", &self.len).finish_non_exhaustive()
     }
 }

@@ -126,6 +126,8 @@ functions! {
     cuCtxPopCurrent_v2(context: *mut Handle);
     cuThreadExchangeStreamCaptureMode(mode: *mut c_uint);
 
+    cuStreamCreate(stream: *mut Handle, flags: c_uint);
+    cuStreamDestroy_v2(stream: Handle);
     cuStreamGetId(stream: Handle, id: *mut u64);
     cuStreamIsCapturing(stream: Handle, status: *mut c_uint);
     cuStreamSynchronize(stream: Handle);

@@ -24,12 +24,23 @@ pub(crate) struct Rows {
     pub(crate) device_pitch: usize,
     pub(crate) width: usize,
     pub(crate) rows: usize,
+    /// Whether the host side is managed memory. Named as host memory, the driver would treat it as
+    /// pageable, and block.
+    pub(crate) managed: bool,
 }
 
 impl Rows {
     #[inline]
     pub(crate) fn one(host: usize, device: u64, width: usize) -> Rows {
-        Rows { host, host_pitch: width, device, device_pitch: width, width, rows: 1 }
+        Rows {
+            host,
+            host_pitch: width,
+            device,
+            device_pitch: width,
+            width,
+            rows: 1,
+            managed: false,
+        }
     }
 }
 
@@ -69,10 +80,19 @@ pub(crate) unsafe fn transfer(
     unsafe {
         match (rows, direction) {
             _ if width == 0 || rows == 0 => Ok(()),
+            (1, Direction::Up) if copy.managed => {
+                cuMemcpyDtoDAsync_v2(device, host as u64, width, stream)
+            }
+            (1, Direction::Down) if copy.managed => {
+                cuMemcpyDtoDAsync_v2(host as u64, device, width, stream)
+            }
             (1, Direction::Up) => cuMemcpyHtoDAsync_v2(device, host, width, stream),
             (1, Direction::Down) => cuMemcpyDtoHAsync_v2(host, device, width, stream),
             _ => {
-                let host = Side { memory_type: 1, host, pitch: copy.host_pitch, ..Side::default() };
+                // HOST reads its address from one field, and DEVICE and UNIFIED from the other.
+                let (memory_type, pitch) = (if copy.managed { 4 } else { 1 }, copy.host_pitch);
+                let host =
+                    Side { memory_type, host, device: host as u64, pitch, ..Side::default() };
                 let device =
                     Side { memory_type: 2, device, pitch: copy.device_pitch, ..Side::default() };
                 let (from, to) =

@@ -48,7 +48,7 @@ impl Drop for Event {
 /// A live event of ours or of cudarc's.
 #[derive(Clone, Copy)]
 pub(crate) struct EventRef<'a> {
-    handle: Handle,
+    pub(super) handle: Handle,
     pub(crate) context: &'a CudaContext,
 }
 

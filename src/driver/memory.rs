@@ -4,7 +4,7 @@ use std::{ptr, sync::Arc};
 
 use cudarc::driver::{CudaContext, CudaStream};
 
-use super::{Fault, Kept, Scope, api::*, vmm::Location};
+use super::{EventRef, Fault, Kept, Scope, api::*, vmm::Location};
 
 /// Pinned memory. With unified addressing, every context counts it as pinned.
 pub(crate) fn alloc_host(context: &CudaContext, bytes: usize) -> Result<usize, Fault> {
@@ -76,6 +76,29 @@ pub(crate) fn device_total(context: &CudaContext) -> Result<usize, Fault> {
     // SAFETY: `bytes` outlives the call.
     unsafe { cuDeviceTotalMem_v2(&mut bytes, context.cu_device())? };
     Ok(bytes)
+}
+
+/// Frees device memory that cudarc allocated, once `event` has been reached. Only a device with no
+/// memory pools makes the caller wait.
+///
+/// It goes on a stream of its own. Queued on a per-thread stream, it would hold up that thread's end.
+///
+/// # Safety
+///
+/// The caller owns the allocation, and `event` follows every use of it.
+pub(crate) unsafe fn free_after(address: u64, event: EventRef<'_>) -> Result<(), Fault> {
+    const NON_BLOCKING: u32 = 1;
+    let (_scope, mut stream) = (Scope::relaxed(event.context)?, ptr::null_mut());
+    // SAFETY: the caller's promise. A destroyed stream still runs the work that it has.
+    unsafe {
+        if !event.context.has_async_alloc() {
+            return event.wait().and_then(|()| cuMemFree_v2(address));
+        }
+        cuStreamCreate(&mut stream, NON_BLOCKING)?;
+        let freed = cuStreamWaitEvent(stream, event.handle, 0)
+            .and_then(|()| cuMemFreeAsync(address, stream));
+        freed.and(cuStreamDestroy_v2(stream))
+    }
 }
 
 /// `CUmemPoolProps`. Later versions name parts of the tail, where zero means the default.

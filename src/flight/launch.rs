@@ -56,8 +56,9 @@ impl<B: Buffer> Launch<'_, B> {
     #[inline]
     pub(crate) unsafe fn copy(&mut self, direction: Direction, rows: Rows) -> Result<()> {
         let Submission { stream, scope, .. } = &self.submission;
+        let managed = self.held.as_ref().is_some_and(|(buffer, _)| buffer.is_managed());
         // SAFETY: the caller's promise; and from here on the flight owns the buffer.
-        unsafe { copy::transfer(direction, rows, stream, scope)? };
+        unsafe { copy::transfer(direction, Rows { managed, ..rows }, stream, scope)? };
         self.queued = true;
         Ok(())
     }

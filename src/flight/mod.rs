@@ -42,6 +42,8 @@ pub trait Carried: Sized + Send + Sync + Unpin + 'static {
     /// The address of the first element, and the number of elements.
     fn extent(&self) -> (usize, usize);
 
+    fn is_managed(&self) -> bool;
+
     /// Readies the memory for work in this context, and supplies an event to mark its end.
     fn prepare(&self, context: &Arc<CudaContext>) -> Result<Arc<Event>>;
 

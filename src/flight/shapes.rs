@@ -86,6 +86,7 @@ impl Pitched {
             device_pitch: self.device.1.saturating_mul(size),
             width: self.width.saturating_mul(size),
             rows: self.rows,
+            managed: false,
         }
     }
 }

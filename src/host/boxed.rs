@@ -93,6 +93,10 @@ impl<T: Pod + fmt::Debug> fmt::Debug for LeaseBox<T> {
 impl<T: Pod> Carried for LeaseBox<T> {
     type Item = T;
 
+    fn is_managed(&self) -> bool {
+        self.0.is_managed()
+    }
+
     fn extent(&self) -> (usize, usize) {
         self.0.extent()
     }

@@ -200,16 +200,18 @@ impl Drop for Claim {
         match Own::recent(unsafe { core.as_ref() }) {
             Some(own) if own.put(block) => bump(&own.cache().tally.rounding, rounding),
             // SAFETY: this claim held the block, and is over.
-            _ => unsafe { give_back(core, block, rounding) },
+            _ => unsafe { give_back(core, block.addr, block.id, block.class, rounding) },
         }
     }
 }
 
 /// # Safety
 ///
-/// The caller holds `block`, of this pool, and nothing uses it any more.
+/// The caller holds the block, of this pool, and nothing uses it any more.
 #[inline(never)]
-unsafe fn give_back(core: NonNull<Core>, block: Block, rounding: usize) {
+unsafe fn give_back(core: NonNull<Core>, addr: usize, id: usize, class: Class, rounding: usize) {
+    // In parts, so that it comes in registers.
+    let block = Block { addr, id, class };
     // SAFETY: the pool is alive while the block is held. After that, this reference is used only
     // on the path where the thread's slot keeps the struct.
     let core = unsafe { core.as_ref() };

@@ -16,7 +16,7 @@ use crate::carve::{Block, Class};
 const QUEUE_LEN: usize = 32;
 
 /// The address and id of each block. A class's batches all have the same length.
-type Batch = [(usize, u32); MAX_BATCH];
+type Batch = [(usize, usize); MAX_BATCH];
 
 /// It is used only from inside a thread's cache, so a closed gate freezes it as well.
 pub(super) struct Depot {

@@ -98,7 +98,7 @@ impl<T: Pod> Lease<T> {
     }
 
     fn prefetch(self, direction: Direction, stream: &Arc<CudaStream>) -> Result<InFlight<Self>> {
-        let (bytes, managed) = (size_of_val(&*self), self.claim.source() == Some(Source::Managed));
+        let (bytes, managed) = (size_of_val(&*self), self.is_managed());
         flight::launch(self, stream, |launch| match bytes {
             0 => Ok(()),
             _ if managed => {
@@ -133,6 +133,10 @@ impl<T: Pod> DerefMut for Lease<T> {
 
 impl<T: Pod> Carried for Lease<T> {
     type Item = T;
+
+    fn is_managed(&self) -> bool {
+        self.claim.source() == Some(Source::Managed)
+    }
 
     #[inline]
     fn extent(&self) -> (usize, usize) {

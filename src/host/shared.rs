@@ -53,6 +53,10 @@ impl<T: Pod> SharedLease<T> {
 impl<T: Pod> Carried for SharedLease<T> {
     type Item = T;
 
+    fn is_managed(&self) -> bool {
+        self.lease().is_managed()
+    }
+
     fn extent(&self) -> (usize, usize) {
         self.lease().extent()
     }

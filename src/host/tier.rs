@@ -14,11 +14,11 @@ use super::{
     Core,
     cache::{self, Cache, Tally},
     depot::Depot,
-    shelf::{self, BINS},
+    shelf,
 };
 use crate::{
     ClassStats, MIB, Source, Stats,
-    carve::{Block, Class},
+    carve::Block,
     central::{Guard, State, Tier},
     driver::Fault,
     flight::{Events, Marker, Position, Probe, Queues},
@@ -234,16 +234,16 @@ impl Core {
     pub(super) fn class_stats(&self) -> ClassStats {
         self.collect(true);
         let state = self.lock();
-        let classes: Vec<Class> = state.heap.census().map(|(class, _)| class).collect();
-        let mut cached = vec![0; classes.last().map_or(BINS, |class| class.index() + 1)];
+        let mut cached = state.heap.census();
+        cached.iter_mut().for_each(|(&class, count)| *count = self.tier.depot.count(class));
         self.pause(&state, || {
             let count = |shelf: &mut shelf::Shelf| {
-                classes.iter().for_each(|&class| cached[class.index()] += shelf.count(class));
+                cached.iter_mut().for_each(|(&class, count)| *count += shelf.count(class));
             };
             // SAFETY: the state is locked, and `pause` keeps the gate closed.
             unsafe { cache::visit_all(&state.local.caches, count) };
         });
-        state.class_stats(|class| cached[class.index()] + self.tier.depot.count(class))
+        state.class_stats(|class| cached[&class])
     }
 }
 

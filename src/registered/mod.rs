@@ -265,6 +265,10 @@ impl<T: Pod> DerefMut for Registered<T> {
 impl<T: Pod, Access: 'static> Carried for Registered<T, Access> {
     type Item = T;
 
+    fn is_managed(&self) -> bool {
+        false
+    }
+
     fn extent(&self) -> (usize, usize) {
         (self.registration.range.start, self.len)
     }

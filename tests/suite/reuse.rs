@@ -56,9 +56,12 @@ tests! {
         let gate = Gate::shut(&stream);
         drop(filled(&pool, 1, MIB).upload(&mut slice, &stream).unwrap());
         thread::scope(|scope| {
-            scope.spawn(|| (0..50).for_each(|_| drop(filled(&pool, 2, MIB).upload(&mut other, &stream).unwrap())));
+            scope.spawn(|| {
+                (0..50).for_each(|_| drop(filled(&pool, 2, MIB).upload(&mut other, &stream).unwrap()));
+                gate.open();
+                stream.context().synchronize().unwrap();
+            });
         });
-        gate.open();
         assert_all(&read(&stream, &slice), 1);
     }
 

@@ -67,6 +67,24 @@ tests! {
         assert!(error.take_buffer::<Lease<u8>>().is_some());
     }
 
+    #[needs(Driver)]
+    fn copies_of_managed_leases_do_not_block() {
+        let (pool, stream) = (build(Source::Managed, 2 * MIB).unwrap(), context().new_stream().unwrap());
+        let (mut slice, shape) = (zeros(&stream, 8), Pitched::new(2, 2).device(4, 2));
+        let trip = |slice: &mut CudaSlice<u8>| {
+            drop(filled(&pool, 1, 8).upload(slice, &stream).unwrap());
+            drop(filled(&pool, 2, 4).upload_pitched(shape, slice, &stream).unwrap());
+            let tile = filled(&pool, 0, 4).download_pitched(shape.device(3, 2), slice, &stream);
+            [pool.download(slice, &stream), tile].map(Result::unwrap)
+        };
+        // The driver copies these with kernels, and waits for the GPU when it first loads one.
+        drop(trip(&mut slice));
+        let gate = Gate::shut(&stream);
+        let copies = trip(&mut slice);
+        gate.open();
+        assert_eq!(copies.map(|copy| copy.wait().unwrap().to_vec()), [vec![1, 1, 1, 1, 2, 2, 2, 2], vec![1, 2, 2, 2]]);
+    }
+
     #[needs(StandIn)]
     fn expandable_pins_on_the_nearest_or_the_named_node() {
         let node = |builder: Builder| {

@@ -110,6 +110,10 @@ fn copy(mut sim: Locked, stream: usize, copy: Copy) -> Result {
     }
     let extent = |side: Side| side.row(rows - 1) + width - side.row(0);
     let touch = |side: Side, writes| match side.memory_type {
+        // Named as host memory, managed memory is copied as if it were pageable.
+        HOST if sim.memory.find(side.row(0)).is_some_and(|found| found.kind == Kind::Managed) => {
+            Ok(Vec::new())
+        }
         HOST => sim.touch(side.row(0), extent(side), sim.streams.device(id), writes),
         _ => sim.touch_on_device(side.row(0), extent(side), sim.streams.device(id), writes),
     };

@@ -1,9 +1,10 @@
 //! Holding a stream shut, so that a race happens every time.
 
 use std::{
+    panic,
     sync::{
-        Arc, LazyLock,
-        atomic::{AtomicU32, AtomicUsize, Ordering::SeqCst},
+        Arc, Barrier, LazyLock,
+        atomic::{AtomicBool, AtomicU32, AtomicUsize, Ordering::SeqCst},
         mpsc,
     },
     thread::{self, JoinHandle},
@@ -13,6 +14,9 @@ use std::{
 use pinpool::cudarc::driver::{CudaStream, sys};
 
 const FLAGS: usize = 4096;
+/// How long a failing test gives the GPU to see that a gate has opened, before its threads end.
+const DRAIN: Duration = Duration::from_millis(50);
+
 /// A failing test must not hang a GPU. The stand-in can afford to wait for a sanitizer's pace.
 fn patience() -> Duration {
     Duration::from_secs(if super::on_stand_in() { 60 } else { 5 })
@@ -38,9 +42,12 @@ pub(super) fn prepare() {
 }
 
 /// Work queued on the stream after this is made does not run until it opens or drops.
+///
+/// No thread that has used its per-thread stream may end while a gate is shut. Driver 580 then
+/// spins in that thread's exit for good, even once the gate has opened.
 pub struct Gate {
     opener: mpsc::Sender<()>,
-    timer: JoinHandle<bool>,
+    timer: Option<JoinHandle<bool>>,
 }
 
 impl Gate {
@@ -57,25 +64,51 @@ impl Gate {
         unsafe { sys::cuStreamWaitValue32_v2(stream.cu_stream(), flag.as_ptr() as u64, 1, 0) }
             .result()
             .unwrap();
-        Gate { opener, timer }
+        Gate { opener, timer: Some(timer) }
     }
 
     /// Opens the gate, and checks that nothing had waited for it until it opened by itself.
     #[track_caller]
-    pub fn open(self) {
-        drop(self.opener);
-        assert!(!self.timer.join().unwrap(), "something waited for a gated stream");
+    pub fn open(mut self) {
+        assert!(!self.had_expired(), "something waited for a gated stream");
     }
 
     /// Runs `blocked` on another thread, and checks that it ends only after the gate has opened.
     #[track_caller]
-    pub fn holds_back<R: Send>(self, blocked: impl FnOnce() -> R + Send) -> R {
+    pub fn holds_back<R: Send>(mut self, blocked: impl FnOnce() -> R + Send) -> R {
+        let (ended, opened) = (AtomicBool::new(false), Barrier::new(2));
         thread::scope(|scope| {
-            let thread = scope.spawn(blocked);
+            let thread = scope.spawn(|| {
+                let result = panic::catch_unwind(panic::AssertUnwindSafe(blocked));
+                ended.store(true, SeqCst);
+                opened.wait();
+                result
+            });
             thread::sleep(Duration::from_millis(100));
-            assert!(!thread.is_finished(), "it did not wait for the gated stream");
-            self.open();
-            thread.join().unwrap()
+            let (early, expired) = (ended.load(SeqCst), self.had_expired());
+            if early {
+                thread::sleep(DRAIN);
+            }
+            opened.wait();
+            let result = thread.join().unwrap().unwrap_or_else(|panic| panic::resume_unwind(panic));
+            assert!(!early, "it did not wait for the gated stream");
+            assert!(!expired, "something waited for a gated stream");
+            result
         })
+    }
+
+    /// Opens the gate, and says whether it had opened by itself.
+    fn had_expired(&mut self) -> bool {
+        _ = self.opener.send(());
+        self.timer.take().is_some_and(|timer| timer.join().unwrap())
+    }
+}
+
+impl Drop for Gate {
+    fn drop(&mut self) {
+        if self.timer.is_some() {
+            self.had_expired();
+            thread::sleep(DRAIN);
+        }
     }
 }

@@ -150,7 +150,12 @@ fn supervise(test: Test) -> Result<(), libtest_mimic::Failed> {
         let _running = running;
         (test.body)();
     });
-    if ended.recv_timeout(Duration::from_secs(300)) == Err(mpsc::RecvTimeoutError::Timeout) {
+    if ended.recv_timeout(Duration::from_secs(if test.name.contains("soak") || on_stand_in() {
+        300
+    } else {
+        60
+    })) == Err(mpsc::RecvTimeoutError::Timeout)
+    {
         eprintln!("{} hangs", test.name);
         std::process::exit(101);
     }
