@@ -25,7 +25,13 @@ mod stats;
 mod sync;
 
 #[cfg(doctest)]
-mod misuse;
+#[doc = include_str!("../tests/misuse.md")]
+mod misuse {}
+
+#[cfg(doctest)]
+#[doc = include_str!("../docs/guide.md")]
+#[doc = include_str!("../docs/tuning.md")]
+mod manual {}
 
 pub use bytemuck::{self, Pod};
 pub use cudarc;

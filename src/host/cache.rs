@@ -99,7 +99,7 @@ pub(super) unsafe fn visit_all(caches: &slab::Slab<Arc<Cache>>, mut visit: impl 
 /// The calling thread's cache for a pool.
 #[derive(Clone, Copy)]
 pub(super) struct Own<'a> {
-    core: &'a Core,
+    pub(super) core: &'a Core,
     /// A pointer, so that this stays on its thread.
     cache: NonNull<Cache>,
 }

@@ -71,7 +71,8 @@ impl Claim {
         Claim { core: None, block, offset: 0, rounding: 0 }
     }
 
-    /// A claim from the thread's own shelf. This touches nothing that another thread writes.
+    /// A claim that needs no driver call and no wait. From the thread's own shelf, it touches
+    /// nothing that another thread writes.
     #[inline(always)]
     pub(super) fn warm(core: &Core, element: Layout, len: usize) -> Option<Claim> {
         let bytes = element.size().checked_mul(len).filter(|_| element.align() <= PAGE)?;
@@ -219,7 +220,7 @@ unsafe fn give_back(core: NonNull<Core>, addr: usize, id: usize, class: Class, r
         return;
     }
     core.count(|tally| &tally.rounding, rounding);
-    if !Own::recent(core).is_some_and(|own| own.pass_on(core, block)) {
+    if !Own::recent(core).is_some_and(|own| own.pass_on(block)) {
         // SAFETY: the caller's promise. A pool with hygiene has no caches, so this always runs.
         unsafe { core.tier.hygiene.returned(block.range()) };
         let core = core.share();

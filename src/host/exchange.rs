@@ -1,22 +1,41 @@
 //! The ways of a block to and from a thread, nearest first: its shelf, the depot, the free runs.
 
+use std::num::NonZero;
+
 use super::{
     Core,
     cache::{Own, bump},
-    tier::Host,
 };
-use crate::{
-    carve::{Block, Class},
-    central::State,
-};
+use crate::carve::{Block, Class};
 
 impl Own<'_> {
-    /// The warm lease.
+    /// A block from the shelf, the depot or a free run, with no driver call.
     #[inline(always)]
     pub(super) fn take(self, class: Class) -> Option<Block> {
-        let block = self.with_shelf(|shelf| shelf.take(class))?;
-        bump(&self.cache().tally.hits, 1);
-        Some(block)
+        if let Some(block) = self.with_shelf(|shelf| shelf.take(class)) {
+            bump(&self.cache().tally.hits, 1);
+            return Some(block);
+        }
+        self.refill(class).map(|(addr, id)| Block { addr: addr.get(), id, class })
+    }
+
+    /// The lease that the shelf cannot serve, if the depot or a free run can. It returns the
+    /// block's address and id, which come back in registers as a whole block would not.
+    #[inline(never)]
+    fn refill(self, class: Class) -> Option<(NonZero<usize>, usize)> {
+        let mut ahead = 0;
+        let passed_on = self.with_shelf(|shelf| {
+            ahead = shelf.missed(class);
+            self.core.tier.depot.supply(shelf, class)
+        });
+        let block = match passed_on {
+            Some(block) => {
+                bump(&self.cache().tally.hits, 1);
+                block
+            }
+            None => self.carve(class, ahead)?,
+        };
+        Some((NonZero::new(block.addr)?, block.id))
     }
 
     /// The warm drop. It returns whether the block was kept.
@@ -27,10 +46,10 @@ impl Own<'_> {
 
     /// Gets rid of a block, unless the gate is closed.
     #[inline]
-    pub(super) fn pass_on(self, core: &Core, block: Block) -> bool {
+    pub(super) fn pass_on(self, block: Block) -> bool {
         let without_lock = self.with_shelf(|shelf| {
             let surplus = shelf.has_surplus(block.class);
-            (surplus && core.tier.depot.absorb(shelf, block) || shelf.put(block)).then_some(())
+            (surplus && self.core.tier.depot.absorb(shelf, block) || shelf.put(block)).then_some(())
         });
         let with_lock = || {
             self.with_lock(|shelf, state| {
@@ -40,34 +59,16 @@ impl Own<'_> {
         without_lock.or_else(with_lock).is_some()
     }
 
-    /// Takes a block from the shelf or the depot, or else says how many more to carve for later.
-    #[inline]
-    fn take_nearby(self, core: &Core, class: Class) -> Result<Block, usize> {
-        let mut ahead = 0;
-        let block = self.with_shelf(|shelf| {
-            shelf.take(class).or_else(|| {
-                ahead = shelf.missed(class);
-                core.tier.depot.supply(shelf, class)
-            })
-        });
-        block.inspect(|_| bump(&self.cache().tally.hits, 1)).ok_or(ahead)
-    }
-
-    /// Carves a block, and `ahead` more for the shelf, if the state is `ready`.
-    #[inline]
-    fn carve(
-        self,
-        class: Class,
-        ahead: usize,
-        ready: impl Fn(&State<Host>) -> bool,
-    ) -> Option<Block> {
+    /// Carves a block, and `ahead` more for the shelf, unless something else must happen first.
+    #[inline(always)]
+    fn carve(self, class: Class, ahead: usize) -> Option<Block> {
         self.with_lock(|shelf, state| {
-            if state.is_gated() {
+            if state.is_gated() || state.local.collection_is_due() {
                 shelf.wants(class);
                 return None;
             }
             shelf.settle_last(|block| state.heap.give(block));
-            let block = if ready(state) { state.take(class)? } else { return None };
+            let block = state.take(class)?;
             for _ in 0..ahead {
                 let Some(extra) = state.heap.take(class) else { break };
                 if !shelf.push(extra) {
@@ -82,29 +83,17 @@ impl Own<'_> {
 
 impl Core {
     /// A block, if one can be had without taking from other threads, growing or waiting.
-    #[inline]
     pub(super) fn take_ready(&self, class: Class) -> Option<Block> {
-        let mut ahead = 0;
-        if let Some(own) = Own::find(self) {
-            match own.take_nearby(self, class) {
-                Ok(block) => return Some(block),
-                Err(more) => ahead = more,
-            }
-            let block = own.carve(class, ahead, |state| !state.local.collection_is_due());
-            if block.is_some() {
-                return block;
-            }
-        }
-        self.take_after_collecting(class, ahead)
-    }
-
-    #[inline(never)]
-    fn take_after_collecting(&self, class: Class, ahead: usize) -> Option<Block> {
-        [false, true].into_iter().find_map(|exact| {
+        // The cache is looked up each time, since collecting can run wakers.
+        let take = || Own::find(self).and_then(|own| own.take(class));
+        let after_collecting = |exact| {
             self.collect(exact);
-            // Looked up again, since collecting can run wakers.
-            let cached = Own::find(self).and_then(|own| own.carve(class, ahead, |_| true));
-            cached.or_else(|| self.lock().take(class))
-        })
+            take().or_else(|| self.lock().take(class))
+        };
+        let untried = Own::recent(self).is_none();
+        untried
+            .then(take)
+            .flatten()
+            .or_else(|| [false, true].into_iter().find_map(after_collecting))
     }
 }

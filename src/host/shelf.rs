@@ -190,6 +190,7 @@ impl Shelf {
     pub(super) fn has_room_for(&self, class: Class, blocks: usize) -> bool {
         let next = |&node: &u16| Some(self.nodes.get(usize::from(node))?.next);
         self.binned + blocks * class.size() <= self.bound
+            && self.count(class) + blocks <= KEPT.into()
             && std::iter::successors(Some(self.unused), next).nth(blocks).is_some()
     }
 

@@ -160,6 +160,9 @@ fn supervise(test: Test) -> Result<(), libtest_mimic::Failed> {
         std::process::exit(101);
     }
     let result = thread?.join().map_err(|_| "it panicked".into());
+    if result.is_err() && env::var_os("SUITE_FAIL_FAST").is_some() {
+        std::process::exit(101);
+    }
     let leaks_allowed = LEAKS_ALLOWED.swap(false, SeqCst);
     if let Some(objects) = objects {
         sim("heal");
