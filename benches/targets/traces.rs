@@ -90,6 +90,7 @@ pub fn run(path: &Path) -> Result<()> {
     row(&format!("{name}/peak"), "x", peak(&pool)?);
     let times = (0..SAMPLES).map(|_| replay(&trace, &pool)).collect::<pinpool::Result<Vec<_>>>()?;
     row(&format!("{name}/time"), "ns", times);
+    row(&format!("{name}/peak_after_repeats"), "x", peak(&pool)?);
     drop(pool);
 
     match common::gpu() {

@@ -147,7 +147,7 @@ impl<T: Tier> Central<T> {
     /// Gives back free chunks, as far as the pool held more than it used since the last tick.
     fn release_idle(&self) {
         let used = self.lock().heap.reset_peak_taken();
-        let released = self.shrink(|free, mut reserved| {
+        let released = self.shrink(false, |free, mut reserved| {
             free.retain(|chunk| {
                 let idle = reserved - chunk.len() >= used;
                 reserved -= if idle { chunk.len() } else { 0 };

@@ -27,7 +27,8 @@ impl<T: Tier> Central<T> {
     pub(super) fn grow(&self, mut state: Guard<'_, T>) {
         let ticket = state.queue.grower.expect("the caller has checked");
         let class = state.queue.requests[&ticket].class;
-        let plan = state.heap.plan(class, self.limit).expect("the grower has a plan");
+        // A later request may have been let past, into a chunk that this one meant to trade.
+        let Some(plan) = state.heap.plan(class, self.limit) else { return self.settle(state) };
         let traded = state.heap.withdraw(&plan.traded);
         state.resizing = true;
         self.settle(state);
@@ -122,7 +123,7 @@ impl<T: Tier> Central<T> {
     /// Gives back free chunks, largest first, until at most `target` bytes are reserved.
     pub(crate) fn trim_to(&self, target: usize) -> Result<usize> {
         self.process.check()?;
-        self.shrink(|free, mut reserved| {
+        self.shrink(true, |free, mut reserved| {
             let mut chosen = Vec::new();
             while reserved > target && !free.is_empty() {
                 // The smallest chunk that is enough, or else the largest.
@@ -136,19 +137,26 @@ impl<T: Tier> Central<T> {
     }
 
     /// Takes all that the tier holds, and gives back the free chunks that `choose` picks. It is
-    /// shown them, shortest first, and the bytes reserved.
+    /// shown them, shortest first, and the bytes reserved. Unless it may `wait`, chunks that the
+    /// GPU is still using are left out.
     pub(super) fn shrink(
         &self,
+        wait: bool,
         choose: impl FnOnce(&mut Vec<Range<usize>>, usize) -> Vec<Range<usize>>,
     ) -> Result<usize> {
         T::collect(self, true);
+        // Before the resize begins, so that a stuck stream holds up no one's growth.
+        let mut busy = self.lock().heap.free_chunks();
+        busy.retain(|chunk| !self.with_source(|source| source.is_drained(chunk.clone(), wait)));
         let mut state = self.lock();
         while state.resizing {
             state = sync::wait(&self.changed, state, None);
         }
         self.close_gate(&mut state);
         state.serve();
-        let chosen = choose(&mut state.heap.free_chunks(), state.heap.reserved());
+        let mut free = state.heap.free_chunks();
+        free.retain(|chunk| wait || !busy.contains(chunk));
+        let chosen = choose(&mut free, state.heap.reserved());
         let leaving = state.heap.withdraw(&chosen);
         state.resizing = !leaving.is_empty();
         self.settle(state);
@@ -156,9 +164,8 @@ impl<T: Tier> Central<T> {
             return Ok(0);
         }
         let released = self.release(leaving);
-        let settled = self.with_source(|source| source.settle());
         self.end_resize(self.lock());
-        settled.and(released)
+        self.with_source(|source| source.settle()).and(released)
     }
 
     fn end_resize(&self, mut state: Guard<'_, T>) {

@@ -31,6 +31,9 @@ pub struct DeviceBuilder {
 
 impl DeviceBuilder {
     /// The most bytes that the pool may ever take. The default is all of the device's memory.
+    ///
+    /// Timed and async leases wait for other holders only at this limit. If the device runs out
+    /// first, they fail with [`Error::OutOfMemory`].
     pub fn limit(self, bytes: usize) -> DeviceBuilder {
         DeviceBuilder { limit: Some(bytes), ..self }
     }

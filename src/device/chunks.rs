@@ -77,6 +77,18 @@ impl Chunks for DeviceChunks {
         Ok(unsafe { self.pool.free(chunk.start, stream) }?)
     }
 
+    fn is_drained(&self, chunk: Range<usize>, wait: bool) -> bool {
+        let fences: Fences = self
+            .pending
+            .0
+            .lock()
+            .range(chunk)
+            .flat_map(|(_, (_, fences))| fences)
+            .cloned()
+            .collect();
+        fences.iter().all(|fence| if wait { fence.event().wait().is_ok() } else { fence.is_done() })
+    }
+
     fn settle(&self) -> Result<()> {
         stream::synchronize(self.recorder.stream())?;
         Ok(self.pool.trim()?)

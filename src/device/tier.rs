@@ -165,12 +165,16 @@ impl Core {
         else {
             return;
         };
+        // Held until they are written off, which releasing them undoes.
+        let mut captured = None;
         let prepare = |mut idle: Idle| {
             idle.uses.seal(&recorder);
             let (block, retired) = (idle.block, idle.uses.retired);
             match retired {
                 None => pending.insert(block.range(), idle.uses.fences().cloned().collect()),
-                Some(Retired::Captured) => self.tier.captured.lock().push(idle),
+                Some(Retired::Captured) => {
+                    captured.get_or_insert_with(|| self.tier.captured.lock()).push(idle)
+                }
                 Some(Retired::Lost(fault)) => {
                     tracing::error!(?fault, bytes = block.size(), "a device block is written off");
                 }
@@ -179,7 +183,7 @@ impl Core {
         };
         let blocks: Vec<_> = blocks.into_iter().map(prepare).collect();
         let mut state = self.lock();
-        drop(sweeping);
+        drop((sweeping, captured));
         for (block, retired) in blocks {
             match retired {
                 None => state.give(block),

@@ -44,7 +44,7 @@ pub(super) struct Uses {
     /// Kernel arguments that have not recorded their use yet.
     pub(super) open: u32,
     pub(super) retired: Option<Retired>,
-    loose: Option<Loose>,
+    loose: Option<(StreamId, Loose)>,
 }
 
 impl Uses {
@@ -60,11 +60,14 @@ impl Uses {
         stream: &CudaStream,
         access: Access,
     ) -> Result<Option<&Arc<Fence>>, Fault> {
+        let id = StreamId::unless_capturing(stream)?;
+        if self.loose.as_ref().is_some_and(|(home, _)| !id.is_some_and(|id| id.is(*home))) {
+            self.seal(recorder);
+        }
         self.check_guards(recorder);
         if let Some(Retired::Lost(Some(fault))) = self.retired {
             return Err(fault);
         }
-        let id = StreamId::unless_capturing(stream)?;
         // A fence about to be recorded again counts too, for where streams cannot be told apart.
         let own = (self.own.iter()).filter(|(fence, earlier)| {
             [access, *earlier] != [Access::Read; 2] || Some(fence.stream) == id
@@ -137,7 +140,8 @@ impl Uses {
             // But no other thread can reach a per-thread stream, so there it is recorded now.
             if !stream::is_per_thread(home) {
                 let created = || Loose::Created(Arc::downgrade(home));
-                self.loose = Some(if stream::is_default(home) { Loose::Legacy } else { created() });
+                self.loose =
+                    Some((id, if stream::is_default(home) { Loose::Legacy } else { created() }));
             } else if matches!(StreamId::unless_capturing(home), Ok(Some(now)) if now == id) {
                 self.follow(recorder, home);
             }
@@ -157,9 +161,9 @@ impl Uses {
         }
     }
 
-    /// Readies a block to leave the stream that it was dropped on.
+    /// Readies a block for use on another stream than the one that it was dropped on.
     pub(super) fn seal(&mut self, recorder: &Arc<Recorder>) {
-        let stream = self.loose.take().and_then(|loose| match loose {
+        let stream = self.loose.take().and_then(|(_, loose)| match loose {
             Loose::Legacy => Some(recorder.context.default_stream()),
             Loose::Created(stream) => stream.upgrade(),
         });

@@ -23,11 +23,7 @@ use std::{
     },
 };
 
-use super::{
-    Core,
-    shelf::{self, Shelf},
-    tier::Host,
-};
+use super::{Core, shelf::Shelf, tier::Host};
 use crate::{
     central::{CLOSED, State},
     sync::{self, AtomicBool, UnsafeCell, barrier, per_thread},
@@ -199,7 +195,7 @@ impl Slot {
             busy: AtomicBool::new(false),
             bytes: AtomicUsize::new(0),
             tally: Tally::default(),
-            shelf: UnsafeCell::new(Shelf::new(shelf::bound(core.limit()))),
+            shelf: UnsafeCell::new(Shelf::new(core.tier.depot.bound)),
         });
         let key = core.lock().local.caches.insert(Arc::clone(&cache));
         Slot { core: core.share(), cache, key }

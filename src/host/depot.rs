@@ -22,8 +22,8 @@ type Batch = [(usize, usize); MAX_BATCH];
 pub(super) struct Depot {
     queues: [OnceLock<Box<ArrayQueue<Batch>>>; BINS],
     bytes: CachePadded<AtomicUsize>,
-    /// The bound of one shelf. The depot holds twice that.
-    bound: usize,
+    /// The bound of every shelf, which fixes the length of batches. The depot holds twice that.
+    pub(super) bound: usize,
 }
 
 impl Depot {

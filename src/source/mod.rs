@@ -104,6 +104,12 @@ pub(crate) trait Chunks: Send + Sync {
     /// The chunk came from `acquire`, and no lease or copy holds any of it.
     unsafe fn release(&self, chunk: Range<usize>) -> Result<()>;
 
+    /// Whether no work is queued on a free chunk, after waiting for it if asked. Only device
+    /// memory is freed while work is queued.
+    fn is_drained(&self, _: Range<usize>, _wait: bool) -> bool {
+        true
+    }
+
     /// Completes earlier releases, for a source that only queues them.
     fn settle(&self) -> Result<()> {
         Ok(())

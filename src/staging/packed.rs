@@ -6,7 +6,9 @@ use std::{fmt, marker::PhantomData, ops::Range};
 
 use bytemuck::Pod;
 
-use crate::{DeviceLease, DeviceView, DeviceViewMut, Error, Lease, Pool, Result, device, flight};
+use crate::{
+    DeviceLease, DeviceView, DeviceViewMut, Error, Lease, MIB, Pool, Result, device, flight, os,
+};
 
 /// Lays out a packed batch. Each part starts at a multiple of 256 bytes.
 ///
@@ -73,15 +75,25 @@ impl<'a> Packer<'a> {
         Part { start, end: self.bytes, element: PhantomData }
     }
 
-    /// Leases one batch, as [`Pool::lease`] does, and copies the pushed slices into it. Reserved
-    /// parts, and the gaps between parts, are not cleared.
+    /// Leases one batch, as [`Pool::lease`] does, and copies the pushed slices into it, on up to
+    /// four threads if they are megabytes. Reserved parts, and the gaps between parts, are not cleared.
     pub fn pack(&self, pool: &Pool) -> Result<Lease<u8>> {
         // A block is aligned as its length is.
         let bytes = self.bytes.checked_next_multiple_of(self.align.max(1)).unwrap_or(usize::MAX);
         let mut batch = pool.lease(bytes)?;
-        for &(start, data) in &self.copies {
-            batch[start..][..data.len()].copy_from_slice(data);
-        }
+        // A core copies a megabyte in twice the time that a thread takes to start.
+        let threads = (self.copies.iter().map(|(_, data)| data.len()).sum::<usize>() / MIB).min(4);
+        let (mut rest, mut base) = (&mut batch[..], 0);
+        let groups = self.copies.chunks(self.copies.len().div_ceil(16).max(1)).map(|group| {
+            let end = group.last().map_or(base, |(start, data)| start + data.len());
+            let bytes = rest.split_off_mut(..end - base).expect("every part is in the batch");
+            (std::mem::replace(&mut base, end), bytes, group)
+        });
+        os::memory::share_out(groups, threads, |(base, bytes, group)| {
+            for &(start, data) in group {
+                bytes[start - base..][..data.len()].copy_from_slice(data);
+            }
+        });
         Ok(batch)
     }
 }

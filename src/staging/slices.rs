@@ -13,7 +13,7 @@ use crate::{
 };
 
 /// Below this, the driver's own staging ends before threads could have started.
-const DIRECT: usize = 4 * MIB;
+const DIRECT: usize = 8 * MIB;
 
 fn place(index: usize, piece: usize, len: usize) -> Place {
     Place { host: 0..len, device: index * piece }
@@ -24,7 +24,7 @@ impl Pool {
     /// It blocks until the copy has ended.
     ///
     /// Up to twelve threads pass the data through a few leases, so any size fits through any
-    /// pool; copies under 4 MiB go straight to the driver. If the pool stays full for a second,
+    /// pool; copies under 8 MiB go straight to the driver. If the pool stays full for a second,
     /// the copy logs a warning and goes through ordinary memory.
     pub fn upload_slice<T: Pod, D: DevicePtrMut<T>>(
         &self,

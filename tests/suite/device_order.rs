@@ -168,6 +168,38 @@ tests! {
     }
 
     #[needs(Driver)]
+    fn ordered_use_after_its_guard_was_dropped_is_waited_for_by_its_streams_next_lease() {
+        let rig = rig(1);
+        let mut lease = rig.device.lease::<u8>(MIB, &rig.a).unwrap();
+        let address = lease.device_ptr_mut(&rig.a).0;
+        let gate = Gate::shut(&rig.a);
+        // SAFETY: the range is the lease's, and this is its own stream.
+        unsafe { sys::cuMemsetD8Async(address, 1, MIB, rig.a.cu_stream()) }.result().unwrap();
+        drop(lease);
+        let mut successor = rig.device.lease::<u8>(MIB, &rig.a).unwrap();
+        successor.fill_bytes(2, &rig.b).unwrap();
+        assert_all(&gate.holds_back(|| successor.to_vec(&rig.b).unwrap()), 2);
+    }
+
+    #[needs(Driver)]
+    fn giving_back_a_chunk_that_a_stuck_stream_uses_holds_up_no_growth() {
+        let (rig, idle) = (rig(1), Duration::from_millis(5));
+        let device = DevicePool::builder().limit(64 * MIB).release_idle_after(idle).build(rig.a.context()).unwrap();
+        let mut lease = device.lease::<u8>(8 * MIB, &rig.a).unwrap();
+        let gate = Gate::shut(&rig.a);
+        lease.fill_bytes(1, &rig.a).unwrap();
+        drop(lease);
+        thread::scope(|scope| {
+            let trim = scope.spawn(|| device.trim());
+            thread::sleep(20 * idle);
+            let grown = device.lease_zeroed::<u8>(16 * MIB, &rig.b).unwrap();
+            assert_all(&grown.slice(..100).unwrap().to_vec(&rig.b).unwrap(), 0);
+            assert!(!trim.is_finished());
+            gate.open();
+        });
+    }
+
+    #[needs(Driver)]
     fn a_chunk_is_not_freed_under_its_work() {
         let context = untracked_context();
         let (device, pool) = (device_pool(&context, 8 * MIB), Pool::builder().reserve(4 * MIB).build(&context).unwrap());

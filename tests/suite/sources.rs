@@ -46,6 +46,17 @@ tests! {
         assert_says(&refused!(build(Source::Expandable, MIB), Error::Config { .. }), &["`limit`", "2097152"]);
     }
 
+    /// Caches are sized from the limit, and must agree on it though it is rounded.
+    #[needs(Driver)]
+    fn blocks_of_every_small_class_pass_between_threads_under_a_rounded_limit() {
+        let pool = build(Source::Expandable, 100_000_000).unwrap();
+        for len in (256..64 * KIB).step_by(256) {
+            let leases: Vec<_> = (0..40).map(|_| pool.lease::<u8>(len).unwrap()).collect();
+            thread::spawn(|| drop(leases)).join().unwrap();
+        }
+        assert_eq!(pool.stats().leased, 0);
+    }
+
     #[needs(StandIn)]
     fn a_source_that_the_device_lacks_says_why() {
         for (attribute, source, reason) in

@@ -50,12 +50,12 @@ tests! {
     fn any_size_passes_through_any_pool() {
         for limit in [4 * KIB, MIB, 64 * MIB] {
             let (pool, stream) = setup(limit);
-            [0, 1, 4 * MIB - 1, 4 * MIB, 9 * MIB + 7].into_iter().for_each(|len| round_trip(&pool, &stream, len));
+            [0, 1, 8 * MIB - 1, 8 * MIB, 9 * MIB + 7].into_iter().for_each(|len| round_trip(&pool, &stream, len));
             assert_eq!((pool.stats().leased, pool.stats().in_flight), (0, 0));
         }
         let (pool, stream) = setup(4 * MIB);
         round_trip(&pool, &stream.context().per_thread_stream(), 20 * MIB);
-        for len in [100, 5 * MIB] {
+        for len in [100, 9 * MIB] {
             refused!(pool.upload_slice(&vec![0; len], &mut zeros(&stream, len - 1), &stream), Error::TooShort { .. });
             refused!(pool.download_slice(&zeros(&stream, len - 1), &mut vec![0; len], &stream), Error::TooShort { .. });
         }
@@ -89,7 +89,7 @@ tests! {
             }
         }
         let _all = pool.lease::<u8>(2 * MIB).unwrap();
-        assert_says(&logs(|| round_trip(&pool, &stream, 5 * MIB)), &["WARN", "ordinary memory"]);
+        assert_says(&logs(|| round_trip(&pool, &stream, 9 * MIB)), &["WARN", "ordinary memory"]);
     }
 
     #[needs(Driver)]
@@ -97,9 +97,9 @@ tests! {
         let context = untracked_context();
         let pool = Pool::builder().limit(16 * MIB).build(&context).unwrap();
         let (producer, consumer) = (context.default_stream(), context.new_stream().unwrap());
-        let mut slice = zeros(&producer, 4 * MIB);
+        let mut slice = zeros(&producer, 8 * MIB);
         for byte in 0..200 {
-            let len = if byte % 2 == 0 { 4 * MIB } else { 60 * KIB };
+            let len = if byte % 2 == 0 { 8 * MIB } else { 60 * KIB };
             pool.upload_slice(&vec![byte; len], &mut slice, &producer).unwrap();
             assert_all(&read(&consumer, &slice.slice(len - KIB..len)), byte);
         }
@@ -146,6 +146,15 @@ tests! {
         });
         drop(slice);
         assert_eq!(pool.lease::<u8>(2 * MIB).unwrap().len(), 2 * MIB);
+    }
+
+    #[needs(Nothing)]
+    fn many_slices_are_packed_each_in_its_place() {
+        let (slices, mut packer): (Vec<_>, _) = ((0..999).map(|n| random(n, n as usize * 9)).collect(), Packer::new());
+        let parts: Vec<_> = slices.iter().map(|slice| (packer.reserve::<u8>(slice.len() % 3), packer.push(slice)).1).collect();
+        let batch = packer.pack(&unpinned(8 * MIB)).unwrap();
+        assert!(parts.into_iter().zip(&slices).all(|(part, slice)| batch.part(part).unwrap() == slice));
+        assert!(Packer::new().pack(&unpinned(MIB)).unwrap().is_empty());
     }
 
     #[needs(Driver)]
