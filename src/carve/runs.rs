@@ -98,6 +98,8 @@ impl Runs {
             (bin, true) => self.bins[self.occupied_from(bin)?],
             (bin, false) => self.search(bin, len)?,
         };
+        let extensible = !self.holes.is_empty() && self.is_extensible(id);
+        let id = if extensible { self.alternative(len).unwrap_or(id) } else { id };
         self.unbin(id);
         let run = self.run(id);
         run.state = State::Taken;
@@ -217,6 +219,18 @@ impl Runs {
 
     fn bin(&self, bin: usize) -> impl Iterator<Item = u32> {
         iter::successors(linked(self.bins[bin]), |&id| linked(self.get(id).next))
+    }
+
+    /// Whether more memory could be mapped at the end of this run.
+    fn is_extensible(&self, id: u32) -> bool {
+        self.get(self.get(id).after).state == State::Hole
+    }
+
+    /// A run that can be extended is as good as a very long one, so the best fit takes it last.
+    /// Only a trimmed heap has more than one, so the search is kept short.
+    #[inline(never)]
+    fn alternative(&self, len: usize) -> Option<u32> {
+        self.free_from(len).take(4).find(|&id| self.get(id).len >= len && !self.is_extensible(id))
     }
 
     /// For a request over 128 MiB, whose own bin has runs on both sides of it, and few of them.

@@ -146,7 +146,8 @@ impl Fence {
 
     /// Whether the work has ended. If the driver cannot say, it has not.
     pub(super) fn is_done(&self) -> bool {
-        matches!(self.event().is_done(), Ok(true))
+        // compute-sanitizer learns of the order from a wait, but not from a query.
+        matches!(self.event().is_done(), Ok(true)) && self.event().synchronize().is_ok()
     }
 
     /// A guard that records this fence when dropped. `stream` is the fence's own.

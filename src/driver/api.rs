@@ -137,6 +137,7 @@ functions! {
     cuEventDestroy_v2(event: Handle);
     cuEventRecord(event: Handle, stream: Handle);
     cuEventQuery(event: Handle);
+    cuEventSynchronize(event: Handle);
 
     cuMemAllocHost_v2(host: *mut usize, bytes: usize);
     cuMemFreeHost(host: usize);

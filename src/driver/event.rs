@@ -81,6 +81,13 @@ impl EventRef<'_> {
         }
     }
 
+    /// Waits by spinning, so it is for a mark that is known to have been reached.
+    pub(crate) fn synchronize(self) -> Result<(), Fault> {
+        let _scope = Scope::relaxed(self.context)?;
+        // SAFETY: the handle is borrowed from a live owner.
+        unsafe { cuEventSynchronize(self.handle) }
+    }
+
     pub(crate) fn wait(self) -> Result<(), Fault> {
         let backoff = Backoff::new();
         while !self.is_done()? {

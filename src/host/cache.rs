@@ -15,7 +15,7 @@ use std::{
     mem,
     ptr::{self, NonNull},
     sync::{
-        Arc,
+        Arc, Once,
         atomic::{
             AtomicUsize,
             Ordering::{Acquire, Relaxed, Release, SeqCst},
@@ -26,6 +26,7 @@ use std::{
 use super::{Core, shelf::Shelf, tier::Host};
 use crate::{
     central::{CLOSED, State},
+    os::fork,
     sync::{self, AtomicBool, UnsafeCell, barrier, per_thread},
 };
 
@@ -113,15 +114,20 @@ per_thread! {
     static SLOTS: RefCell<Vec<Slot>> = RefCell::new(Vec::new());
 }
 
+/// It also runs in a forked child, which spares the warm path from checking for one.
+extern "C" fn forget_recent() {
+    _ = RECENT.try_with(|recent| recent.set((ptr::null(), ptr::null())));
+}
+
 impl<'a> Own<'a> {
     /// The cache, if this is the pool that the thread used last.
     #[inline(always)]
     pub(super) fn recent(core: &'a Core) -> Option<Own<'a>> {
         // A slot owns its pool's struct, so no other pool can have that address meanwhile.
         let (recent, cache) = RECENT.try_with(Cell::get).ok()?;
-        let usable = ptr::eq(recent, core) && !core.process.forked();
         // SAFETY: the two pointers are set and cleared together.
-        usable.then(|| Own { core, cache: unsafe { NonNull::new_unchecked(cache.cast_mut()) } })
+        ptr::eq(recent, core)
+            .then(|| Own { core, cache: unsafe { NonNull::new_unchecked(cache.cast_mut()) } })
     }
 
     /// The cache, made if need be. There is none in a thread that is ending, or in a forked child.
@@ -191,6 +197,9 @@ impl<'a> Own<'a> {
 
 impl Slot {
     fn new(core: &Core) -> Slot {
+        static WATCH: Once = Once::new();
+        // SAFETY: the handler only stores to a thread-local that needs no initialising.
+        WATCH.call_once(|| unsafe { fork::in_every_child(forget_recent) });
         let cache = Arc::new(Cache {
             busy: AtomicBool::new(false),
             bytes: AtomicUsize::new(0),
@@ -204,7 +213,7 @@ impl Slot {
 
 impl Drop for Slot {
     fn drop(&mut self) {
-        _ = RECENT.try_with(|recent| recent.set((ptr::null(), ptr::null())));
+        forget_recent();
         if self.core.process.forked() {
             return mem::forget(Arc::clone(&self.core));
         }

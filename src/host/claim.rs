@@ -213,19 +213,32 @@ impl Drop for Claim {
 unsafe fn give_back(core: NonNull<Core>, addr: usize, id: usize, class: Class, rounding: usize) {
     // In parts, so that it comes in registers.
     let block = Block { addr, id, class };
-    // SAFETY: the pool is alive while the block is held. After that, this reference is used only
-    // on the path where the thread's slot keeps the struct.
-    let core = unsafe { core.as_ref() };
+    // SAFETY: the pool is alive while the block is held. If the cache takes the block, the
+    // thread's slot keeps the struct.
+    let own = Own::find(unsafe { core.as_ref() });
+    if let Some(own) = own {
+        bump(&own.cache().tally.rounding, rounding);
+    }
+    if !own.is_some_and(|own| own.pass_on(block)) {
+        // SAFETY: the caller's promise. A pool with hygiene has no caches, so this always runs.
+        unsafe { give_to_heap(core, block, own.map_or(rounding, |_| 0)) };
+    }
+}
+
+/// # Safety
+///
+/// As for [`give_back`].
+#[cold]
+unsafe fn give_to_heap(core: NonNull<Core>, block: Block, rounding: usize) {
+    // SAFETY: the pool is alive while the block is held, and from then on by this count.
+    let core = unsafe { core.as_ref() }.share();
     if core.process.forked() {
         return;
     }
     core.count(|tally| &tally.rounding, rounding);
-    if !Own::recent(core).is_some_and(|own| own.pass_on(block)) {
-        // SAFETY: the caller's promise. A pool with hygiene has no caches, so this always runs.
-        unsafe { core.tier.hygiene.returned(block.range()) };
-        let core = core.share();
-        let mut state = core.lock();
-        state.give(block);
-        core.let_go(state);
-    }
+    // SAFETY: the caller's promise.
+    unsafe { core.tier.hygiene.returned(block.range()) };
+    let mut state = core.lock();
+    state.give(block);
+    core.let_go(state);
 }

@@ -41,15 +41,16 @@ impl Own<'_> {
     /// The warm drop. It returns whether the block was kept.
     #[inline(always)]
     pub(super) fn put(self, block: Block) -> bool {
-        self.with_shelf(|shelf| shelf.put(block).then_some(())).is_some()
+        self.with_shelf(|shelf| shelf.put_last(block).then_some(())).is_some()
     }
 
     /// Gets rid of a block, unless the gate is closed.
     #[inline]
     pub(super) fn pass_on(self, block: Block) -> bool {
         let without_lock = self.with_shelf(|shelf| {
-            let surplus = shelf.has_surplus(block.class);
-            (surplus && self.core.tier.depot.absorb(shelf, block) || shelf.put(block)).then_some(())
+            let depot = &self.core.tier.depot;
+            (shelf.put(block) || shelf.has_surplus(block.class) && depot.absorb(shelf, block))
+                .then_some(())
         });
         let with_lock = || {
             self.with_lock(|shelf, state| {

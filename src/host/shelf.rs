@@ -22,8 +22,9 @@ const BATCH_BYTES: usize = 2 * MIB;
 const EVICTIONS_PER_SWEEP: u32 = 1 << 15;
 
 /// How many bytes a thread may keep in its bins. More would fragment a tight pool.
-pub(super) fn bound(limit: usize) -> usize {
-    (limit / 256).min(32 * MIB)
+/// An expandable pool is always tight, since it grows only by what is missing.
+pub(super) fn bound(limit: usize, expandable: bool) -> usize {
+    (limit / 256).min(if expandable { 4 * MIB } else { 32 * MIB })
 }
 
 /// How many blocks of this class move between threads together.
@@ -103,6 +104,16 @@ impl Shelf {
             }
             _ => self.pop(class),
         }
+    }
+
+    /// Keeps the block, if no other has to move for it.
+    #[inline(always)]
+    pub(super) fn put_last(&mut self, block: Block) -> bool {
+        let keeps = self.last.is_none() && self.leases(block.class);
+        if keeps {
+            self.last = Some(block);
+        }
+        keeps
     }
 
     /// Keeps the block, if that needs nothing to be evicted.

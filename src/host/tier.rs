@@ -82,7 +82,7 @@ impl Host {
             hygiene,
             origin,
             torn_down: AtomicBool::new(false),
-            depot: Depot::new(shelf::bound(limit)),
+            depot: Depot::new(shelf::bound(limit, matches!(origin, Some((Source::Expandable, _))))),
             tally: CachePadded::default(),
             events: CachePadded::default(),
             copies: Mutex::default(),

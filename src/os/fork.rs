@@ -3,7 +3,10 @@
 //! A child inherits locks that no thread will release, a driver that cannot be used, and pinned
 //! memory that the parent still shares. So it leaves all that it inherited alone.
 
-use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
+use std::sync::{
+    Once,
+    atomic::{AtomicU32, Ordering::Relaxed},
+};
 
 use crate::{Error, Result, error::Returned};
 
@@ -11,21 +14,31 @@ use crate::{Error, Result, error::Returned};
 /// one thread, so no ordering is needed.
 static FORKS: AtomicU32 = AtomicU32::new(0);
 
+/// Has `handler` run in each forked child, on the one thread that it has.
+///
+/// # Safety
+///
+/// The handler takes no lock and allocates nothing.
+pub(crate) unsafe fn in_every_child(_handler: extern "C" fn()) {
+    #[cfg(unix)]
+    // SAFETY: the caller's promise.
+    unsafe {
+        libc::pthread_atfork(None, None, Some(_handler))
+    };
+}
+
 /// The process that something was made in.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Process(u32);
 
 impl Process {
     pub(crate) fn current() -> Process {
-        #[cfg(unix)]
-        {
-            extern "C" fn count() {
-                FORKS.fetch_add(1, Relaxed);
-            }
-            static WATCH: std::sync::Once = std::sync::Once::new();
-            // SAFETY: the handler only adds to an atomic, which is safe in a forked child.
-            WATCH.call_once(|| unsafe { _ = libc::pthread_atfork(None, None, Some(count)) });
+        extern "C" fn count() {
+            FORKS.fetch_add(1, Relaxed);
         }
+        static WATCH: Once = Once::new();
+        // SAFETY: the handler only adds to an atomic.
+        WATCH.call_once(|| unsafe { in_every_child(count) });
         Process(FORKS.load(Relaxed))
     }
 
