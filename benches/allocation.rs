@@ -1,6 +1,10 @@
 //! A warm lease and its drop, beside the floors and beside raw allocation.
+//!
+//! With `WITHOUT_MEMBARRIER` set, it measures the pool as on a system that lacks that call.
 
 mod common;
+#[path = "../tests/suite/support/seccomp.rs"]
+mod seccomp;
 
 use std::{
     cell::Cell,
@@ -46,6 +50,9 @@ fn bench(group: &mut Group<'_>, name: &str, size: &str, threads: usize, call: im
 }
 
 fn warm(criterion: &mut Criterion) {
+    if std::env::var_os("WITHOUT_MEMBARRIER").is_some() {
+        seccomp::forbid_membarrier();
+    }
     let pool = common::pool(Pool::builder());
     for threads in [1, 8, 16] {
         let group = &mut criterion.benchmark_group(format!("threads_{threads}"));

@@ -65,6 +65,8 @@ pub fn run() {
     let pool = common::pool(Pool::builder());
     for (size, bytes) in [("64KiB", 64 * KIB), ("16MiB", 16 * MIB)] {
         for threads in [1, 8, 16] {
+            // Pinned beforehand, so that no sample pays for growth.
+            drop((0..threads).map(|_| pool.lease::<u8>(bytes)).collect::<Vec<_>>());
             sample(&format!("warm/{size}/{threads}"), "ns", || warm(&pool, bytes, threads));
         }
     }

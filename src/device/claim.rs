@@ -1,6 +1,9 @@
 //! Ownership of one device block, with no element type.
 
-use std::{mem, sync::Arc};
+use std::{
+    mem::{self, ManuallyDrop},
+    sync::Arc,
+};
 
 use cudarc::driver::{CudaStream, DriverError, SyncOnDrop, sys::CUresult};
 use parking_lot::Mutex;
@@ -41,7 +44,7 @@ pub(super) struct Claim {
     /// `None` for an empty lease.
     pub(super) block: Option<Block>,
     pub(super) rounding: usize,
-    pub(super) uses: Mutex<Uses>,
+    pub(super) uses: Mutex<ManuallyDrop<Box<Uses>>>,
     pub(super) stream: Kept<CudaStream>,
     pub(super) home: StreamId,
     pub(super) share: Arc<Share>,
@@ -86,11 +89,13 @@ impl Claim {
 impl Drop for Claim {
     #[inline]
     fn drop(&mut self) {
-        let mut uses = mem::take(self.uses.get_mut());
-        let (Owner { core, recorder }, Some(block)) = (self.owner(), self.block) else { return };
+        // SAFETY: the field is not used again.
+        let mut uses = unsafe { ManuallyDrop::take(self.uses.get_mut()) };
+        let Owner { core, recorder } = self.owner();
         if core.process.forked() {
             return mem::forget(uses);
         }
+        let Some(block) = self.block else { return };
         uses.end(recorder, &self.stream, self.home);
         let mut shard = core.tier.shard(self.home);
         shard.rounding -= self.rounding;

@@ -1,6 +1,6 @@
 //! The handle of a device pool, and the ways to lease from it.
 
-use std::{alloc::Layout, fmt, sync::Arc, time::Duration};
+use std::{alloc::Layout, fmt, mem::ManuallyDrop, sync::Arc, time::Duration};
 
 use bytemuck::Pod;
 use cudarc::driver::{CudaContext, CudaStream};
@@ -221,7 +221,7 @@ impl DevicePool {
         stream: &'a Arc<CudaStream>,
     ) -> Result<Request<'a>> {
         driver::same_context(&self.shares[0].0.recorder.context, stream)?;
-        let home = StreamId::of(stream)?;
+        let home = StreamId::remembered(stream)?;
         let bytes = element.size() as u128 * len as u128;
         let padded =
             bytes.next_multiple_of(ALIGN as u128) + element.align().saturating_sub(ALIGN) as u128;
@@ -259,7 +259,7 @@ impl DevicePool {
         let claim = Claim {
             block,
             rounding: block.map_or(0, |block| block.size() - request.bytes),
-            uses: uses.unwrap_or_default().into(),
+            uses: ManuallyDrop::new(uses.unwrap_or_default()).into(),
             stream: Kept::new(request.stream),
             home: request.home,
             share: Arc::clone(&self.shares[shard_of(request.home)]),

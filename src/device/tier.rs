@@ -38,7 +38,8 @@ pub(super) fn shard_of(stream: StreamId) -> usize {
 /// A block that no lease holds, with the work that may still be using it.
 pub(super) struct Idle {
     pub(super) block: Block,
-    pub(super) uses: Uses,
+    /// Boxed, because moving all of it at each lease and drop would cost a fifth of their time.
+    pub(super) uses: Box<Uses>,
 }
 
 #[derive(Default)]
@@ -199,7 +200,7 @@ impl Core {
         let pending = self.tier.pending.upgrade().expect("a pool that leases has its source");
         let mut fences = pending.remove(block.range());
         fences.retain(|fence| !fence.is_done());
-        Idle { block, uses: Uses::after(fences) }
+        Idle { block, uses: Box::new(Uses::after(fences)) }
     }
 
     pub(super) fn stats(&self) -> Stats {

@@ -1,6 +1,12 @@
 //! Streams: who they are, and whether they can take work.
 
-use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::{
+    cell::RefCell,
+    sync::{
+        Arc, Weak,
+        atomic::{AtomicU64, Ordering::Relaxed},
+    },
+};
 
 use cudarc::driver::CudaStream;
 
@@ -58,15 +64,38 @@ impl StreamId {
         }
     }
 
+    /// As [`Self::of`], with one driver call fewer if this thread asked about that object last.
+    #[inline]
+    pub(crate) fn remembered(stream: &Arc<CudaStream>) -> Result<StreamId> {
+        thread_local! {
+            /// The weak reference keeps any other object from having that address.
+            static LAST: RefCell<Option<(Weak<CudaStream>, StreamId)>> = const { RefCell::new(None) };
+        }
+        let recall = |last: &RefCell<Option<(Weak<_>, _)>>| {
+            last.borrow()
+                .as_ref()
+                .filter(|(known, _)| known.as_ptr() == Arc::as_ptr(stream))
+                .map(|&(_, id)| id)
+        };
+        check_process()?;
+        if let Ok(Some(id)) = LAST.try_with(recall)
+            && let Ok(false) = is_capturing(stream)
+        {
+            return Ok(id);
+        }
+        let id = StreamId::of(stream)?;
+        if !is_default(stream) {
+            _ = LAST.try_with(|last| last.replace(Some((Arc::downgrade(stream), id))));
+        }
+        Ok(id)
+    }
+
     #[inline]
     fn ask(stream: &CudaStream) -> Result<Option<StreamId>, Fault> {
-        let (handle, mut capturing, mut key) = (stream.cu_stream().cast(), 0, 0);
-        // SAFETY: the stream is alive, and `capturing` outlives the call.
-        match unsafe { cuStreamIsCapturing(handle, &mut capturing) } {
-            Ok(()) if capturing == 0 => {}
-            Ok(()) | Err(Fault { code: Fault::CAPTURE_IMPLICIT, .. }) => return Ok(None),
-            Err(fault) => return Err(fault),
+        if is_capturing(stream)? {
+            return Ok(None);
         }
+        let (handle, mut key) = (stream.cu_stream().cast(), 0);
         // SAFETY: the stream is alive, and `key` outlives the call.
         match unsafe { cuStreamGetId(handle, &mut key) } {
             Err(Fault { code: Fault::MISSING, .. }) => Ok(Some(Self::guess(stream))),
@@ -80,6 +109,16 @@ impl StreamId {
         let thread = if is_per_thread(stream) { THREAD.with(|n| n << 48) } else { 0 };
         let handles = stream.cu_stream().addr() + stream.context().cu_ctx().addr();
         StreamId { key: thread ^ handles as u64, exact: false }
+    }
+}
+
+#[inline]
+fn is_capturing(stream: &CudaStream) -> Result<bool, Fault> {
+    let mut status = 0;
+    // SAFETY: the stream is alive, and `status` outlives the call.
+    match unsafe { cuStreamIsCapturing(stream.cu_stream().cast(), &mut status) } {
+        Err(Fault { code: Fault::CAPTURE_IMPLICIT, .. }) => Ok(true),
+        result => result.map(|()| status != 0),
     }
 }
 

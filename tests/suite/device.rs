@@ -84,7 +84,7 @@ tests! {
     }
 
     #[needs(StandIn)]
-    fn a_block_is_reused_on_its_stream_with_only_two_queries() {
+    fn a_block_is_reused_on_its_stream_with_only_one_query() {
         let (device, stream) = setup_device(64 * MIB);
         let gate = Gate::shut(&stream);
         let mut lease = device.lease::<u8>(MIB, &stream).unwrap();
@@ -93,8 +93,8 @@ tests! {
         drop(lease);
         assert_eq!(sim("calls *"), calls);
         assert_eq!(format!("{:?}", device.lease::<u8>(MIB, &stream).unwrap()), identity);
-        // Whether the stream is capturing, and its id.
-        assert_eq!((sim("calls *"), device.stats().cache_hits), (calls + 2, 1));
+        // Whether the stream is capturing.
+        assert_eq!((sim("calls *"), device.stats().cache_hits), (calls + 1, 1));
         gate.open();
     }
 
