@@ -125,9 +125,11 @@ impl<'a> Own<'a> {
     pub(super) fn recent(core: &'a Core) -> Option<Own<'a>> {
         // A slot owns its pool's struct, so no other pool can have that address meanwhile.
         let (recent, cache) = RECENT.try_with(Cell::get).ok()?;
+        if !ptr::eq(recent, core) {
+            return None;
+        }
         // SAFETY: the two pointers are set and cleared together.
-        ptr::eq(recent, core)
-            .then(|| Own { core, cache: unsafe { NonNull::new_unchecked(cache.cast_mut()) } })
+        Some(Own { core, cache: unsafe { NonNull::new_unchecked(cache.cast_mut()) } })
     }
 
     /// The cache, made if need be. There is none in a thread that is ending, or in a forked child.

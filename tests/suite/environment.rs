@@ -190,6 +190,9 @@ tests! {
         (0..20).for_each(|_| drop(upload()));
         let mut awaited = upload();
         _ = poll_once(&mut awaited);
+        #[cfg(unix)]
+        // SAFETY: this only sets a timer, which turns an exit that hangs into a failure.
+        unsafe { libc::alarm(30) };
         std::process::exit(0);
     }
 

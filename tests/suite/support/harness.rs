@@ -145,16 +145,15 @@ fn supervise(test: Test) -> Result<(), libtest_mimic::Failed> {
         sim("reset");
         sim("objects")
     });
+    // A real driver starts one process at a time, in most of a second each.
+    let slow = test.name.contains("soak") || test.name.contains("hundred_processes");
     let (running, ended) = mpsc::channel::<()>();
     let thread = thread::Builder::new().name(test.name.clone()).spawn(|| {
         let _running = running;
         (test.body)();
     });
-    if ended.recv_timeout(Duration::from_secs(if test.name.contains("soak") || on_stand_in() {
-        300
-    } else {
-        60
-    })) == Err(mpsc::RecvTimeoutError::Timeout)
+    if ended.recv_timeout(Duration::from_secs(if slow || on_stand_in() { 300 } else { 60 }))
+        == Err(mpsc::RecvTimeoutError::Timeout)
     {
         eprintln!("{} hangs", test.name);
         std::process::exit(101);
