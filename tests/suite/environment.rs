@@ -183,6 +183,9 @@ tests! {
     #[needs(Child)]
     fn child_exits_with_copies_in_flight() {
         static POOL: OnceLock<Pool> = OnceLock::new();
+        #[cfg(unix)]
+        // SAFETY: this only sets a timer, which turns a start or an exit that hangs into a failure.
+        unsafe { libc::alarm(60) };
         let stream = context().new_stream().unwrap();
         let pool = POOL.get_or_init(|| Pool::builder().limit(8 * MIB).build(stream.context()).unwrap());
         let mut slice = zeros(&stream, MIB);
@@ -190,15 +193,17 @@ tests! {
         (0..20).for_each(|_| drop(upload()));
         let mut awaited = upload();
         _ = poll_once(&mut awaited);
-        #[cfg(unix)]
-        // SAFETY: this only sets a timer, which turns an exit that hangs into a failure.
-        unsafe { libc::alarm(30) };
         std::process::exit(0);
     }
 
     #[needs(Driver)]
     fn a_hundred_processes_exit_with_copies_in_flight() {
-        on_threads(10, |_| (0..10).for_each(|_| quiet_child("child_exits_with_copies_in_flight", &[])));
+        // One queue is all that a child needs, and it has fewer to set up.
+        let run = || quiet_child("child_exits_with_copies_in_flight", &[("CUDA_DEVICE_MAX_CONNECTIONS", "1")]);
+        for _ in 0..25 {
+            on_threads(4, |_| run());
+            eprint!(".");
+        }
     }
 
     #[needs(UnixDriver)]

@@ -145,7 +145,7 @@ fn supervise(test: Test) -> Result<(), libtest_mimic::Failed> {
         sim("reset");
         sim("objects")
     });
-    // A real driver starts one process at a time, in most of a second each.
+    // A real driver can take seconds to start and end each of a hundred processes.
     let slow = test.name.contains("soak") || test.name.contains("hundred_processes");
     let (running, ended) = mpsc::channel::<()>();
     let thread = thread::Builder::new().name(test.name.clone()).spawn(|| {
@@ -175,9 +175,11 @@ fn supervise(test: Test) -> Result<(), libtest_mimic::Failed> {
 }
 
 pub fn run(modules: &[fn() -> Vec<Test>]) -> ExitCode {
-    // SAFETY: there is no other thread yet. With the default of 8 queues, streams share them, and
-    // a gate on one stream can shut another.
-    unsafe { env::set_var("CUDA_DEVICE_MAX_CONNECTIONS", "32") };
+    if env::var_os("SUITE_CHILD").is_none() {
+        // SAFETY: there is no other thread yet. With the default of 8 queues, streams share them,
+        // and a gate on one stream can shut another.
+        unsafe { env::set_var("CUDA_DEVICE_MAX_CONNECTIONS", "32") };
+    }
     let has_driver = load_driver();
     let mut tests = modules.iter().flat_map(|tests| tests());
     if let Ok(name) = env::var("SUITE_CHILD") {
