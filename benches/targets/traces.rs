@@ -18,12 +18,13 @@ struct Trace {
 }
 
 fn read(path: &Path) -> Result<Trace> {
-    let mut reader = csv::ReaderBuilder::new().trim(csv::Trim::All).from_path(path)?;
+    let mut reader =
+        csv::ReaderBuilder::new().trim(csv::Trim::All).flexible(true).from_path(path)?;
     let header = reader.headers()?.clone();
     let column = |name: &str| {
         let found = header.iter().position(|title| title.eq_ignore_ascii_case(name));
         found.with_context(|| {
-            format!("line 1 has no column {name:?}; it should read action,id,bytes")
+            format!("line 1 has no column {name:?}; it should read action,id,bytes, with commas")
         })
     };
     let (action, id, bytes) = (column("action")?, column("id")?, column("bytes")?);
@@ -31,10 +32,11 @@ fn read(path: &Path) -> Result<Trace> {
         (Trace { steps: Vec::new(), buffers: 0, peak_live: 0 }, 0_usize, HashMap::new());
     for record in reader.records() {
         let record = record?;
-        let (line, id) = (record.position().map_or(0, csv::Position::line), &record[id]);
-        match record[action].to_lowercase().as_str() {
+        let field = |index| record.get(index).unwrap_or_default();
+        let (line, id) = (record.position().map_or(0, csv::Position::line), field(id));
+        match field(action).to_lowercase().as_str() {
             "lease" => {
-                let text = &record[bytes];
+                let text = field(bytes);
                 let bytes = text
                     .parse()
                     .with_context(|| format!("line {line}: {text:?} is not a number of bytes"))?;
