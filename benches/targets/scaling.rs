@@ -70,7 +70,7 @@ fn live_leases(count: usize) -> Result<()> {
 }
 
 /// Every thread has a cache. They take turns, so that the cores are not what is measured, at
-/// leasing two sizes that the cache keeps and two that it cannot.
+/// leasing three sizes that the cache keeps and two that it cannot.
 fn many_threads(count: usize) -> Result<()> {
     const ROUNDS: usize = 2000;
     let pool = Pool::builder().limit(4 << 30).reserve(4 << 30).build_unpinned()?;
@@ -79,7 +79,6 @@ fn many_threads(count: usize) -> Result<()> {
         for bytes in [4 * KIB, 40 * MIB, 50 * MIB, 64 * KIB] {
             black_box(&pool.lease::<u8>(bytes).unwrap());
         }
-        // Leaves nothing large in the cache of a thread that is about to park.
         black_box(&pool.lease::<u8>(KIB).unwrap());
     };
     thread::scope(|scope| {

@@ -14,8 +14,8 @@ const INDEX_BITS: u32 = 24;
 /// aligned to that power, up to a page. All alignment promises follow from these two facts.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) struct Class(
-    /// The size in steps of 64 bytes, above the index. Working one out from the other would be a
-    /// third of a warm lease, and two fields would make blocks slow to move.
+    /// The size in steps of 64 bytes, above the index. Working one out from the other would slow
+    /// every warm lease, and two fields would make blocks slow to move.
     NonZeroU64,
 );
 

@@ -7,8 +7,8 @@ use crate::MIB;
 
 /// The pool grows by this fraction of what it has. Doubling pins less often but overshoots.
 const GROWTH_DIVISOR: usize = 8;
-/// Runs merge only within a chunk, so chunks of one or two requests leave a pool of mixed sizes a
-/// fifth larger than chunks of this many do.
+/// Runs merge only within a chunk, so chunks of one or two requests leave a pool of mixed sizes
+/// larger than chunks of this many do.
 const REQUESTS_PER_CHUNK: usize = 4;
 /// Pinning this much stalls the process for about 0.1 s; no more is pinned unasked.
 const MAX_STEP: usize = 256 * MIB;

@@ -80,7 +80,7 @@ impl DevicePool {
     }
 
     /// As [`lease`](Self::lease), with a copy of `data`. It blocks until the copy has ended.
-    /// [`Pool::upload_slice`](crate::Pool::upload_slice) is faster from 8 MiB up.
+    /// [`Pool::upload_slice`](crate::Pool::upload_slice) is faster for large data.
     pub fn lease_from_slice<T: Pod>(
         &self,
         data: &[T],

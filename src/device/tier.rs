@@ -38,7 +38,7 @@ pub(super) fn shard_of(stream: StreamId) -> usize {
 /// A block that no lease holds, with the work that may still be using it.
 pub(super) struct Idle {
     pub(super) block: Block,
-    /// Boxed, because moving all of it at each lease and drop would cost a fifth of their time.
+    /// Boxed, because moving all of it at each lease and drop would slow them.
     pub(super) uses: Box<Uses>,
 }
 

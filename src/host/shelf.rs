@@ -18,7 +18,7 @@ const KEPT: u8 = 128;
 pub(super) const MAX_BATCH: usize = 32;
 const BATCH_BYTES: usize = 2 * MIB;
 /// Small blocks push out large ones, so sizes that are no longer used could fill a shelf for good.
-/// It is emptied after this many evictions, which adds a few percent to their cost.
+/// It is emptied after this many evictions, which adds little to their cost.
 const EVICTIONS_PER_SWEEP: u32 = 1 << 15;
 
 /// How many bytes a thread may keep in its bins. More would fragment a tight pool.
@@ -52,7 +52,7 @@ pub(super) struct Shelf {
     /// Bytes in the bins.
     binned: usize,
     /// The block dropped last, whatever its size. It has a fixed address, which makes leasing it
-    /// again three times as fast as going through a bin.
+    /// again faster than going through a bin.
     last: Option<Block>,
     unused: u16,
     /// Whether the thread has leased a class too large to have a bin.

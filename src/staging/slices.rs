@@ -12,7 +12,7 @@ use crate::{
     flight::{Submission, direct},
 };
 
-/// Below this, the driver's own staging ends before threads could have started.
+/// Below this, starting threads costs more than they gain over the driver's own staging.
 const DIRECT: usize = 8 * MIB;
 
 fn place(index: usize, piece: usize, len: usize) -> Place {
