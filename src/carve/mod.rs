@@ -12,6 +12,8 @@ mod growth;
 mod heap;
 mod runs;
 mod slabs;
+#[cfg(test)]
+mod tests;
 
 pub(crate) use class::Class;
 pub(crate) use growth::{Addition, Layout};
