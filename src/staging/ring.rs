@@ -100,14 +100,13 @@ impl Ring {
         };
         thread::scope(|scope| {
             let ((to_do, jobs), (finished, results)) = (channel::unbounded(), channel::unbounded());
-            let spawn = |_| {
+            let spawn = || {
                 let (jobs, finished, job) = (jobs.clone(), finished.clone(), &job);
                 let worker = move || jobs.iter().all(|next| finished.send(job(next)).is_ok());
-                thread::Builder::new().spawn_scoped(scope, worker).ok()
+                thread::Builder::new().spawn_scoped(scope, worker).is_ok()
             };
-            let alone = (0..self.workers).map_while(spawn).count() == 0;
             let mut slots: Vec<_> = self.leases.into_iter().map(Slot::Ready).collect();
-            let mut outstanding = 0;
+            let (mut outstanding, mut workers) = (0, 0);
             loop {
                 while !slots.is_empty()
                     && let Some((place, piece)) = pieces.next()
@@ -115,11 +114,13 @@ impl Ring {
                     let slot = copy(Direction::Down, slots.swap_remove(0), &place)?;
                     _ = to_do.send((slot, place, piece));
                     outstanding += 1;
+                    // Each starts with a job waiting, so that it works while the next is started.
+                    workers += usize::from(workers < self.workers && spawn());
                 }
                 if outstanding == 0 {
                     return slots.into_iter().try_for_each(|slot| slot.wait().map(drop));
                 }
-                let result = if alone { jobs.recv().map(job) } else { results.recv() };
+                let result = if workers == 0 { jobs.recv().map(job) } else { results.recv() };
                 let (lease, place) = result.expect("this thread holds both ends")?;
                 slots.push(copy(Direction::Up, Slot::Ready(lease), &place)?);
                 outstanding -= 1;

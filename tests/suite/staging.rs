@@ -8,6 +8,9 @@ use std::{
 
 use crate::support::*;
 
+/// The shortest copy of ordinary memory that goes through leases.
+const STAGED: usize = 12 * MIB;
+
 /// Beside the test binary, since `/tmp` is often a file system without direct reads.
 fn file_of(bytes: &[u8]) -> tempfile::NamedTempFile {
     let mut file =
@@ -50,12 +53,13 @@ tests! {
     fn any_size_passes_through_any_pool() {
         for limit in [4 * KIB, MIB, 64 * MIB] {
             let (pool, stream) = setup(limit);
-            [0, 1, 8 * MIB - 1, 8 * MIB, 9 * MIB + 7].into_iter().for_each(|len| round_trip(&pool, &stream, len));
+            [0, 1, STAGED - 1, STAGED, STAGED + 7].into_iter().for_each(|len| round_trip(&pool, &stream, len));
             assert_eq!((pool.stats().leased, pool.stats().in_flight), (0, 0));
+            assert!(pool.stats().cache_misses > 0, "nothing was staged");
         }
         let (pool, stream) = setup(4 * MIB);
         round_trip(&pool, &stream.context().per_thread_stream(), 20 * MIB);
-        for len in [100, 9 * MIB] {
+        for len in [100, STAGED] {
             refused!(pool.upload_slice(&vec![0; len], &mut zeros(&stream, len - 1), &stream), Error::TooShort { .. });
             refused!(pool.download_slice(&zeros(&stream, len - 1), &mut vec![0; len], &stream), Error::TooShort { .. });
         }
@@ -75,7 +79,7 @@ tests! {
         on_threads(4, |index| {
             if index == 0 {
                 let _stop = StopOnDrop(&stop);
-                return assert!(!logs(|| round_trip(&pool, &stream, 12 * MIB)).contains("WARN"));
+                return assert!(!logs(|| round_trip(&pool, &stream, STAGED)).contains("WARN"));
             }
             while !stop.load(SeqCst) {
                 let _lease = pool.lease_timeout::<u8>(MIB, FOREVER).unwrap();
@@ -89,7 +93,7 @@ tests! {
             }
         }
         let _all = pool.lease::<u8>(2 * MIB).unwrap();
-        assert_says(&logs(|| round_trip(&pool, &stream, 9 * MIB)), &["WARN", "ordinary memory"]);
+        assert_says(&logs(|| round_trip(&pool, &stream, STAGED)), &["WARN", "ordinary memory"]);
     }
 
     #[needs(Driver)]
@@ -97,9 +101,9 @@ tests! {
         let context = untracked_context();
         let pool = Pool::builder().limit(16 * MIB).build(&context).unwrap();
         let (producer, consumer) = (context.default_stream(), context.new_stream().unwrap());
-        let mut slice = zeros(&producer, 8 * MIB);
+        let mut slice = zeros(&producer, STAGED);
         for byte in 0..200 {
-            let len = if byte % 2 == 0 { 8 * MIB } else { 60 * KIB };
+            let len = if byte % 2 == 0 { STAGED } else { 60 * KIB };
             pool.upload_slice(&vec![byte; len], &mut slice, &producer).unwrap();
             assert_all(&read(&consumer, &slice.slice(len - KIB..len)), byte);
         }
