@@ -43,8 +43,13 @@ impl Interest {
             return Ok(());
         }
         let mut arrivals = ARRIVALS.lock();
-        if arrivals.is_none() {
-            thread::Builder::new().name("pinpool-watcher".into()).spawn(watch)?;
+        if arrivals.is_none()
+            && let Err(error) = thread::Builder::new().name("pinpool-watcher".into()).spawn(watch)
+        {
+            // Left there, it would tell the next poll that the copy is being watched.
+            let waker = self.0.lock().take();
+            drop((arrivals, waker));
+            return Err(error);
         }
         let (event, waker) = (Arc::downgrade(&marker.event), Arc::clone(&self.0));
         arrivals.get_or_insert_default().push(Watch { position: marker.position, event, waker });

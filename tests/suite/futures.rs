@@ -3,7 +3,7 @@
 use std::{
     pin::Pin,
     sync::atomic::{AtomicUsize, Ordering::SeqCst},
-    task::{Context, Wake, Waker},
+    task::{Context, Poll, Wake, Waker},
 };
 
 use crate::support::*;
@@ -114,6 +114,31 @@ tests! {
         assert_eq!(threads_named("pinpool"), 1);
         drop((pool, held));
         eventually("the threads end", || threads_named("pinpool") + threads_named("pinpool-watcher") == 0);
+    }
+
+    #[needs(Linux)]
+    fn with_no_threads_to_be_had_sleepers_get_an_error_and_all_else_works() {
+        let (pool, stream) = setup(4 * MIB);
+        let (mut slice, data) = (zeros(&stream, 16 * MIB), random(1, 16 * MIB));
+        eventually("the watcher ends", || threads_named("pinpool-watcher") == 0);
+        let gate = Gate::shut(&stream);
+        drop(filled(&pool, 1, 2 * MIB).upload(&mut slice, &stream).unwrap());
+        let mut copy = filled(&pool, 2, 2 * MIB).upload(&mut slice, &stream).unwrap();
+        thread::scope(|scope| {
+            let awake = scope.spawn(|| pool.lease::<u8>(2 * MIB).map(drop));
+            eventually("it queues", || pool.stats().waits == 1);
+            forbid_new_threads();
+            assert_says(&refused!(pool.lease_timeout::<u8>(MIB, FOREVER), Error::Thread { .. }), &["limit on threads"]);
+            for _ in 0..2 {
+                assert!(matches!(poll_once(&mut copy), Poll::Ready(Err(Error::Thread { .. }))));
+            }
+            refused!(Pool::builder().release_idle_after(FOREVER).build_unpinned(), Error::Thread { .. });
+            gate.open();
+            awake.join().unwrap().unwrap();
+        });
+        assert_all(&copy.wait().unwrap(), 2);
+        pool.upload_slice(&data, &mut slice, &stream).unwrap();
+        assert!(read(&stream, &slice) == data);
     }
 
     /// The waker is the pool's last owner, and the helper thread is the one that wakes it.

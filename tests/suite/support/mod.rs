@@ -19,7 +19,7 @@ pub use pinpool::{
     },
     *,
 };
-pub use seccomp::forbid_membarrier;
+pub use seccomp::{forbid_membarrier, forbid_new_threads};
 
 pub const FOREVER: Duration = Duration::MAX;
 
