@@ -94,7 +94,7 @@ impl Heap {
         windows.sort_by_key(|(_, missing)| missing.len());
         let free = self.free_chunks();
         windows.into_iter().find_map(|(window, at)| {
-            let outside = free.iter().filter(|chunk| !overlap(chunk, &window)).cloned();
+            let outside = free.iter().filter(|chunk| !window.contains(&chunk.start)).cloned();
             let (traded, _) = trade(outside, at.len() * piece, room)?;
             Some(Plan { traded, addition: Addition::Pieces { at, len: piece } })
         })
@@ -138,8 +138,4 @@ fn trade(
         traded.push(chunk);
     }
     Some((traded, room))
-}
-
-fn overlap(a: &Range<usize>, b: &Range<usize>) -> bool {
-    a.start < b.end && b.start < a.end
 }

@@ -20,7 +20,7 @@ use crate::carve::Block;
 /// A request passes freely if it is at most this fraction of the head.
 const SMALL_DIVISOR: usize = 8;
 /// Longer than a copy or a batch normally takes, and short enough to pass for a hiccup.
-pub(super) const FIRST_STALL: Duration = Duration::from_millis(100);
+const FIRST_STALL: Duration = Duration::from_millis(100);
 
 #[derive(Default)]
 pub(super) struct Fairness(Option<Head>);
@@ -40,14 +40,16 @@ struct Head {
     passed: BTreeMap<usize, bool>,
     passed_bytes: usize,
     passed_dropped: usize,
+    /// What has happened since the last call of `protect`.
     older_came_back: bool,
+    progressed: bool,
     last_progress: Instant,
     stall: Duration,
 }
 
 impl Fairness {
     /// Names the head. `spare` is how many bytes of the limit are not taken.
-    pub(super) fn protect(&mut self, ticket: u64, size: usize, spare: usize) {
+    pub(super) fn protect(&mut self, ticket: u64, size: usize, spare: usize, now: Instant) {
         self.0.take_if(|head| head.ticket != ticket);
         let head = self.0.get_or_insert_with(|| Head {
             ticket,
@@ -57,9 +59,13 @@ impl Fairness {
             passed_bytes: 0,
             passed_dropped: 0,
             older_came_back: false,
-            last_progress: Instant::now(),
+            progressed: false,
+            last_progress: now,
             stall: FIRST_STALL,
         });
+        if std::mem::take(&mut head.progressed) {
+            head.last_progress = now;
+        }
         if std::mem::take(&mut head.older_came_back) {
             let within_reach = spare + head.passed_bytes >= size;
             head.passing = if within_reach { Passing::None } else { Passing::Small };
@@ -67,7 +73,7 @@ impl Fairness {
         if head.passing == Passing::None && head.passed.is_empty() {
             head.passing = Passing::Small;
         }
-        if head.passing != Passing::Any && head.last_progress.elapsed() >= head.stall {
+        if now - head.last_progress >= head.stall {
             if head.passing == Passing::None {
                 head.stall = head.stall.saturating_mul(2);
                 head.passed.clear();
@@ -128,8 +134,6 @@ impl Fairness {
             }
             None => head.older_came_back = true,
         }
-        if head.older_came_back || head.passing == Passing::None {
-            head.last_progress = Instant::now();
-        }
+        head.progressed = head.older_came_back || head.passing == Passing::None;
     }
 }

@@ -9,10 +9,20 @@ use std::{
 
 use super::{
     Central, State, Tier,
-    fairness::FIRST_STALL,
     queue::{Failure, Patience},
 };
 use crate::{Error, os::backoff::Backoff, sync};
+
+/// A quarter of the shortest stall that lets requests pass a blocked one.
+const STALL_CHECK: Duration = Duration::from_millis(25);
+
+#[derive(Debug, PartialEq)]
+pub(super) enum Errand {
+    /// Grow, or deliver the failure to.
+    Act,
+    PollCopies,
+    WatchForStall,
+}
 
 pub(super) enum Status {
     NotStarted,
@@ -28,18 +38,23 @@ impl<T: Tier> State<T> {
         grower.is_some_and(|request| request.patience == Patience::WaitsForHolders)
     }
 
-    /// Whether a sleeping request needs something done that no drop will do.
-    fn needs_helper(&self) -> bool {
-        let queue = &self.queue;
-        queue.sleepers > 0
-            && (self.dropped > 0
-                || queue.failures > 0
-                || queue.requests.len() > 1
-                || self.sleeping_grower())
+    /// What a sleeping request needs done that no drop will do.
+    pub(super) fn errand(&self) -> Option<Errand> {
+        if self.queue.sleepers == 0 {
+            None
+        } else if self.sleeping_grower() {
+            Some(Errand::Act)
+        } else if self.dropped > 0 {
+            Some(Errand::PollCopies)
+        } else if self.queue.failures > 0 {
+            Some(Errand::Act)
+        } else {
+            (self.queue.requests.len() > 1).then_some(Errand::WatchForStall)
+        }
     }
 
     /// Ends the sleeping requests that the source failed and that no copy can serve.
-    fn deliver_failures(&mut self) {
+    pub(super) fn deliver_failures(&mut self) {
         let failed = self.queue.requests.iter().filter(|&(&ticket, request)| {
             request.patience == Patience::WaitsForHolders
                 && request.failure.is_some()
@@ -53,7 +68,7 @@ impl<T: Tier> State<T> {
 
 impl<T: Tier> Central<T> {
     pub(super) fn call_helper(&self, state: &mut State<T>) {
-        if !state.needs_helper() {
+        if state.errand().is_none() {
             return;
         }
         self.changed.notify_all();
@@ -101,18 +116,17 @@ impl<T: Tier> Central<T> {
                 backoff = Backoff::new();
             }
             let until_tick = tick.map(|tick| tick.saturating_duration_since(Instant::now()));
-            let until_poll = state.needs_helper().then(|| {
-                if state.sleeping_grower() || state.queue.failures > 0 && state.dropped == 0 {
-                    Duration::ZERO
-                } else if state.dropped > 0 {
-                    backoff.interval()
-                } else {
-                    FIRST_STALL / 4
-                }
+            let until_errand = state.errand().map(|errand| match errand {
+                Errand::Act => Duration::ZERO,
+                Errand::PollCopies => backoff.interval(),
+                Errand::WatchForStall => STALL_CHECK,
             });
-            let nap = until_tick.into_iter().chain(until_poll).min();
-            if nap != Some(Duration::ZERO) && matches!(state.helper, Status::Running(_)) {
-                state = sync::wait(&self.changed, state, nap);
+            if let Status::Running(_) = state.helper {
+                state = sync::wait(
+                    &self.changed,
+                    state,
+                    until_tick.into_iter().chain(until_errand).min(),
+                );
             }
             match state.helper {
                 Status::Running(_) => drop(state),
@@ -131,21 +145,16 @@ impl<T: Tier> Central<T> {
     }
 
     fn act_for_sleepers(&self) {
-        let thorough = self.gather();
+        self.gather();
         let mut state = self.lock();
-        if !state.gated {
-            return;
-        }
         state.serve();
-        if thorough && state.queue.failures > 0 {
-            state.deliver_failures();
-            state.serve();
-        }
+        state.deliver_failures();
+        state.serve();
         if state.sleeping_grower() { self.grow(state) } else { self.settle(state) }
     }
 
     /// Gives back free chunks, as far as the pool held more than it used since the last tick.
-    fn release_idle(&self) {
+    pub(super) fn release_idle(&self) {
         let used = self.lock().heap.reset_peak_taken();
         let released = self.shrink(false, |free, mut reserved| {
             free.retain(|chunk| {

@@ -8,6 +8,8 @@ mod fairness;
 mod helper;
 mod queue;
 mod resize;
+#[cfg(test)]
+mod tests;
 
 use std::{
     sync::{

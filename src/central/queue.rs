@@ -1,6 +1,6 @@
 //! The requests that no free run could serve, and the order in which they are served.
 
-use std::{collections::BTreeMap, task::Waker};
+use std::{collections::BTreeMap, task::Waker, time::Instant};
 
 use super::{State, Tier, fairness::Fairness};
 use crate::{
@@ -137,7 +137,7 @@ impl<T: Tier> State<T> {
                 }
                 Turn::Blocked if !blocked => {
                     blocked = true;
-                    self.queue.fairness.protect(ticket, size, self.spare());
+                    self.queue.fairness.protect(ticket, size, self.spare(), Instant::now());
                 }
                 Turn::Blocked | Turn::Aside => {}
             }

@@ -19,7 +19,7 @@ static CLOCK: CachePadded<AtomicU64> = CachePadded::new(AtomicU64::new(0));
 pub(crate) struct Position {
     pub(super) stream: StreamId,
     /// The clock before and after the record call.
-    began: u64,
+    pub(super) began: u64,
     pub(super) ended: u64,
 }
 

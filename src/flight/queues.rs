@@ -42,12 +42,8 @@ impl<T: Probe> Queues<T> {
     pub(crate) fn push(&mut self, item: T) {
         let Position { stream, ended, .. } = item.position();
         let queue = self.by_stream.entry(stream).or_default();
-        match queue.back() {
-            Some(last) if last.position().ended > ended => {
-                queue.insert(queue.partition_point(|other| other.position().ended < ended), item);
-            }
-            _ => queue.push_back(item),
-        }
+        let (Ok(at) | Err(at)) = queue.binary_search_by_key(&ended, |other| other.position().ended);
+        queue.insert(at, item);
     }
 
     /// Takes out the marks that were reached or that failed. Unless `exact`, it may leave the
@@ -92,3 +88,6 @@ fn reached<T: Probe>(queue: &VecDeque<T>, exact: bool) -> (usize, Option<Positio
     }
     (over, witness)
 }
+
+#[cfg(test)]
+mod tests;

@@ -86,7 +86,8 @@ impl Model {
 
     /// A slab also takes bytes that no block holds, so only runs let the model know what is free.
     fn check(&self, only_runs: bool) {
-        let (heap, largest) = (&self.heap, self.gaps().into_iter().max().unwrap_or(0));
+        let (heap, mut gaps) = (&self.heap, self.gaps());
+        gaps.retain(|&gap| gap > 0);
         assert_eq!(heap.reserved(), self.chunks.iter().map(Range::len).sum());
         assert_eq!(heap.taken(), self.held.iter().map(|block| block.size()).sum());
         assert!(heap.reserved() <= self.limit);
@@ -94,10 +95,9 @@ impl Model {
         self.held.iter().for_each(|block| *census.entry(block.class).or_default() += 1);
         assert_eq!(heap.census(), census);
         if only_runs {
-            assert_eq!(
-                (heap.largest_free_run(), heap.free_chunks()),
-                (largest, self.unused_chunks())
-            );
+            assert_eq!(heap.runs.free_from(0).count(), gaps.len());
+            assert_eq!(heap.largest_free_run(), gaps.into_iter().max().unwrap_or(0));
+            assert_eq!(heap.free_chunks(), self.unused_chunks());
         }
     }
 }

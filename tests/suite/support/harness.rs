@@ -138,30 +138,32 @@ fn load_driver() -> bool {
     true
 }
 
+/// Ends the process unless the result is dropped in time. `SUITE_DEADLINE` overrides the seconds.
+fn watchdog(name: String) -> mpsc::Sender<()> {
+    let slow = name.contains("soak") || name.contains("hundred_processes");
+    let usual = if slow || on_stand_in() { 300 } else { 60 };
+    let seconds = env::var("SUITE_DEADLINE").map_or(usual, |seconds| seconds.parse().unwrap());
+    let (running, ended) = mpsc::channel();
+    thread::spawn(move || {
+        if ended.recv_timeout(Duration::from_secs(seconds)) == Err(mpsc::RecvTimeoutError::Timeout)
+        {
+            eprintln!("{name} hangs");
+            std::process::abort();
+        }
+    });
+    running
+}
+
 /// Runs a test on a thread of its own, so that it starts with no context and no caches.
 fn supervise(test: Test) -> Result<(), libtest_mimic::Failed> {
+    let _running = watchdog(test.name.clone());
     let objects = on_stand_in().then(|| {
         super::gate::prepare();
         sim("reset");
         sim("objects")
     });
-    // A real driver can take seconds to start and end each of a hundred processes.
-    let slow = test.name.contains("soak") || test.name.contains("hundred_processes");
-    let (running, ended) = mpsc::channel::<()>();
-    let thread = thread::Builder::new().name(test.name.clone()).spawn(|| {
-        let _running = running;
-        (test.body)();
-    });
-    if ended.recv_timeout(Duration::from_secs(if slow || on_stand_in() { 300 } else { 60 }))
-        == Err(mpsc::RecvTimeoutError::Timeout)
-    {
-        eprintln!("{} hangs", test.name);
-        std::process::exit(101);
-    }
-    let result = thread?.join().map_err(|_| "it panicked".into());
-    if result.is_err() && env::var_os("SUITE_FAIL_FAST").is_some() {
-        std::process::exit(101);
-    }
+    let thread = thread::Builder::new().name(test.name).spawn(test.body)?;
+    let result = thread.join().map_err(|_| "it panicked".into());
     let leaks_allowed = LEAKS_ALLOWED.swap(false, SeqCst);
     if let Some(objects) = objects {
         sim("heal");
@@ -179,6 +181,12 @@ pub fn run(modules: &[fn() -> Vec<Test>]) -> ExitCode {
         // SAFETY: there is no other thread yet. With the default of 8 queues, streams share them,
         // and a gate on one stream can shut another.
         unsafe { env::set_var("CUDA_DEVICE_MAX_CONNECTIONS", "32") };
+    }
+    if env::var_os("SUITE_FAIL_FAST").is_some() {
+        std::panic::set_hook(Box::new(|panic| {
+            eprintln!("{panic}");
+            std::process::abort();
+        }));
     }
     let has_driver = load_driver();
     let mut tests = modules.iter().flat_map(|tests| tests());

@@ -1,0 +1,102 @@
+//! When the helper thread runs, and what it does.
+
+use Patience::*;
+
+use super::{super::helper::Errand, *};
+
+#[test]
+fn the_helper_has_an_errand_only_if_no_drop_would_do() {
+    let rig = Rig::new(8, &[4]);
+    let (held, errand) = (rig.take(4), || {
+        let mut state = rig.lock();
+        state.serve();
+        state.errand()
+    });
+    let leave = |ticket| drop(rig.lock().queue.remove(ticket));
+
+    let awake = rig.push(4, Grows);
+    assert_eq!(errand(), None);
+    let sleeper = rig.push(8, WaitsForHolders);
+    assert_eq!(errand(), Some(Errand::WatchForStall), "the other grows by itself");
+    leave(awake);
+    assert_eq!(errand(), None);
+    rig.fail(sleeper);
+    assert_eq!(errand(), Some(Errand::Act));
+    leave(sleeper);
+
+    let sleeper = rig.push(8, WaitsForHolders);
+    assert_eq!(errand(), None);
+    rig.lock().expect_back(held);
+    assert_eq!(errand(), Some(Errand::PollCopies));
+    leave(sleeper);
+    assert_eq!(errand(), None);
+    rig.push(4, WaitsForHolders);
+    assert_eq!(errand(), Some(Errand::Act));
+}
+
+#[test]
+fn a_failure_is_delivered_to_a_sleeper_that_no_copy_can_serve() {
+    let rig = Rig::new(64, &[4]);
+    rig.fly(4);
+    let failed = [(8, WaitsForHolders), (4, WaitsForHolders), (8, WaitsForCopies)];
+    let failed = failed.map(|(size, patience)| rig.push(size, patience));
+    failed.into_iter().for_each(|ticket| rig.fail(ticket));
+    rig.push(66, WaitsForHolders);
+    let mut state = rig.lock();
+    state.deliver_failures();
+    assert!(state.queue.outcomes.keys().eq(&failed[..1]));
+}
+
+#[test]
+fn the_helper_grows_for_a_sleeper_or_tells_it_why_not() {
+    let (rig, wait) = (Rig::new(64, &[]), Wait::Within(Duration::MAX));
+    rig.ledger().cap = Some(12);
+    rig.lease(8, wait).unwrap();
+    assert!(
+        matches!(rig.lease(8, wait), Err(Error::OutOfMemory { reserved, .. }) if reserved == 8 * MIB)
+    );
+    assert_eq!((rig.stats().waits, rig.stats().refusals), (0, 1));
+}
+
+#[test]
+fn a_stuck_copy_is_polled_ever_more_rarely_until_it_ends() {
+    let rig = Rig::new(4, &[4]);
+    let (block, started) = (rig.fly(4), Instant::now());
+    thread::scope(|scope| {
+        let sleeper = scope.spawn(|| rig.lease(4, Wait::Within(Duration::MAX)));
+        eventually(|| rig.ledger().collections > 300);
+        rig.ledger().ended.push(block);
+        assert_eq!(sleeper.join().unwrap().unwrap(), block);
+    });
+    // The pace reaches its slowest, one poll a millisecond, within the first hundred.
+    assert!(started.elapsed() > Duration::from_millis(150));
+}
+
+#[test]
+fn only_what_was_not_needed_since_the_last_tick_is_idle() {
+    let rig = Rig::new(64, &[1, 2, 3, 4, 10]);
+    rig.ledger().busy.push(2);
+    [10, 4, 1].map(|size| rig.take(size)).into_iter().for_each(|block| rig.give(block));
+    rig.release_idle();
+    assert_eq!(mem::take(&mut rig.ledger().released), [3, 1]);
+    let cached = rig.take(10);
+    rig.ledger().cached.push(cached);
+    rig.release_idle();
+    assert_eq!(mem::take(&mut rig.ledger().released), [4]);
+    rig.release_idle();
+    assert_eq!(rig.ledger().released, [10]);
+}
+
+#[test]
+fn idle_memory_goes_at_a_tick_and_not_when_the_helper_wakes_for_a_sleeper() {
+    for (idle, released) in [(Duration::from_millis(1), 2), (Duration::from_secs(3600), 0)] {
+        let rig = Rig::over(Layout::Chunks { step: MIB }, 64, Some(idle));
+        rig.start(2 * MIB).unwrap();
+        for _ in 0..3 {
+            rig.lease(8, Wait::Within(Duration::MAX)).unwrap();
+        }
+        eventually(|| rig.ledger().released.iter().sum::<usize>() >= released);
+        rig.stop_helper();
+        assert_eq!(rig.ledger().released.iter().sum::<usize>(), released);
+    }
+}

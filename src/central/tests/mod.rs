@@ -1,0 +1,225 @@
+//! The central pool over a made-up source and tier, where any state can be set up at will.
+//! Sizes are in MiB.
+
+mod acquire;
+mod fairness;
+mod helper;
+mod queue;
+mod resize;
+
+use std::{
+    mem,
+    ops::{Deref, Range},
+    sync::{Arc, atomic::Ordering::Relaxed},
+    thread,
+    time::{Duration, Instant},
+};
+
+use parking_lot::{Mutex, MutexGuard};
+
+use super::{CLOSED, Central, Limits, State, Tier, Wait, queue::Patience};
+use crate::{
+    Error, MIB, Result, Shortage, Stats,
+    carve::{Block, Class, Layout},
+    driver::Fault,
+    source::Chunks,
+};
+
+const FAULT: Fault = Fault { call: "cuEventQuery", code: 700 };
+
+/// What the source and the tier hold, and what they have been asked.
+#[derive(Default)]
+struct Ledger {
+    /// The source refuses to hold more than this.
+    cap: Option<usize>,
+    held: usize,
+    asked: Vec<usize>,
+    released: Vec<usize>,
+    /// Chunks of these sizes have work queued, or cannot be released.
+    busy: Vec<usize>,
+    stuck: Vec<usize>,
+    /// Blocks that come back when the gate closes, at any collection, and only at a short one.
+    cached: Vec<Block>,
+    ended: Vec<Block>,
+    hoarded: Vec<Block>,
+    collections: usize,
+}
+
+struct Fake(Arc<Mutex<Ledger>>, Layout);
+
+impl Chunks for Fake {
+    fn layout(&self, _: usize) -> Layout {
+        self.1
+    }
+
+    fn acquire(&self, at: Option<usize>, len: usize) -> Result<usize> {
+        let mut ledger = self.0.lock();
+        ledger.asked.push(len / MIB);
+        if ledger.cap.is_some_and(|cap| ledger.held + len / MIB > cap) {
+            return Err(Error::out_of_memory("pretending", len, "the cap"));
+        }
+        ledger.held += len / MIB;
+        Ok(at.unwrap_or((100 + ledger.asked.len()) << 32))
+    }
+
+    unsafe fn release(&self, chunk: Range<usize>) -> Result<()> {
+        let (mut ledger, len) = (self.0.lock(), chunk.len() / MIB);
+        if ledger.stuck.contains(&len) {
+            return Err(FAULT.into());
+        }
+        ledger.held -= len;
+        ledger.released.push(len);
+        Ok(())
+    }
+
+    fn is_drained(&self, chunk: Range<usize>, _: bool) -> bool {
+        !self.0.lock().busy.contains(&(chunk.len() / MIB))
+    }
+}
+
+impl Tier for Arc<Mutex<Ledger>> {
+    type Locked = ();
+
+    fn reclaim(central: &Central<Self>, state: &mut State<Self>) {
+        central.tier.lock().cached.drain(..).for_each(|block| state.heap.give(block));
+    }
+
+    fn collect(central: &Central<Self>, short: bool) {
+        let (mut state, mut ledger) = (central.lock(), central.tier.lock());
+        ledger.collections += 1;
+        for block in ledger.ended.drain(..) {
+            state.dropped -= block.size();
+            state.give(block);
+        }
+        if short {
+            ledger.hoarded.drain(..).for_each(|block| state.give(block));
+        }
+        drop(ledger);
+        central.settle(state);
+    }
+}
+
+struct Rig(Arc<Central<Arc<Mutex<Ledger>>>>);
+
+impl Rig {
+    fn over(layout: Layout, limit: usize, idle: Option<Duration>) -> Rig {
+        let (ledger, limits) = (Arc::default(), Limits { limit: limit * MIB, reserve: 0, idle });
+        Rig(Central::new(Box::new(Fake(Arc::clone(&ledger), layout)), limits, ledger))
+    }
+
+    /// A pool that has these chunks, all free.
+    fn new(limit: usize, chunks: &[usize]) -> Rig {
+        let rig = Rig::over(Layout::Chunks { step: MIB }, limit, None);
+        (1..).zip(chunks).for_each(|(at, len)| rig.lock().heap.add_chunk(at << 32, len * MIB));
+        rig.ledger().held = chunks.iter().sum();
+        rig
+    }
+
+    fn ledger(&self) -> MutexGuard<'_, Ledger> {
+        self.tier.lock()
+    }
+
+    fn take(&self, size: usize) -> Block {
+        self.lock().heap.take(class(size)).unwrap()
+    }
+
+    fn give(&self, block: Block) {
+        let mut state = self.lock();
+        state.give(block);
+        self.settle(state);
+    }
+
+    /// Takes a block, as the block of a dropped copy that has not ended.
+    fn fly(&self, size: usize) -> Block {
+        let block = self.take(size);
+        self.lock().expect_back(block);
+        block
+    }
+
+    /// Queues a request that no thread acts for.
+    fn push(&self, size: usize, patience: Patience) -> u64 {
+        self.lock().queue.push(class(size), patience)
+    }
+
+    fn fail(&self, ticket: u64) {
+        self.lock().queue.note_failure(ticket, Error::out_of_memory("pretending", 0, "a test"));
+    }
+
+    fn lease(&self, size: usize, wait: Wait) -> Result<Block> {
+        self.acquire(class(size), size * MIB, wait)
+    }
+
+    fn stats(&self) -> Stats {
+        self.lock().stats(0, 0)
+    }
+
+    fn is_closed(&self) -> bool {
+        self.gate.load(Relaxed) & CLOSED != 0
+    }
+}
+
+impl Deref for Rig {
+    type Target = Central<Arc<Mutex<Ledger>>>;
+
+    fn deref(&self) -> &Self::Target {
+        &self.0
+    }
+}
+
+impl Drop for Rig {
+    fn drop(&mut self) {
+        self.stop_helper();
+    }
+}
+
+fn class(size: usize) -> Class {
+    Class::of(size * MIB).unwrap()
+}
+
+#[track_caller]
+fn eventually(condition: impl Fn() -> bool) {
+    let started = Instant::now();
+    while !condition() {
+        assert!(started.elapsed() < Duration::from_secs(20));
+        thread::sleep(Duration::from_millis(1));
+    }
+}
+
+#[test]
+fn a_limit_past_every_class_is_lowered_to_the_largest() {
+    let limits = Limits { limit: usize::MAX, reserve: 0, idle: None }.check().unwrap();
+    assert_eq!(limits.limit, Class::MAX_BYTES);
+}
+
+#[test]
+fn the_gate_is_closed_during_a_pause_and_while_anything_is_queued() {
+    let rig = Rig::new(4, &[4]);
+    let _held = rig.take(4);
+    assert!(rig.pause(&rig.lock(), || rig.is_closed()) && !rig.is_closed());
+    let (ticket, mut state) = (rig.push(4, Patience::Reclaims), rig.lock());
+    assert!(!state.is_gated());
+    rig.close_gate(&mut state);
+    rig.pause(&state, || ());
+    rig.settle(state);
+    assert!(rig.is_closed() && rig.lock().is_gated());
+    rig.lock().queue.remove(ticket);
+    rig.settle(rig.lock());
+    assert!(!rig.is_closed() && !rig.lock().is_gated());
+    rig.stop_caching(&mut rig.lock());
+    rig.settle(rig.lock());
+    assert!(rig.is_closed());
+}
+
+#[test]
+fn the_figures_add_up_even_if_the_tiers_own_are_stale() {
+    let rig = Rig::new(64, &[40, 20]);
+    let ([lost, _], _) = ([3, 30].map(|size| rig.take(size)), rig.fly(5));
+    rig.lock().write_off(lost, None);
+    let figures = |cached, flying| {
+        let s = rig.lock().stats(cached * MIB, flying * MIB);
+        [s.reserved, s.leased, s.in_flight, s.cached, s.free, s.largest_free_run].map(|b| b / MIB)
+    };
+    assert_eq!(figures(7, 2), [60, 21, 10, 7, 22, 17]);
+    assert_eq!(figures(7, 99), [60, 0, 31, 7, 22, 17]);
+    assert_eq!(figures(99, 2), [60, 0, 8, 30, 22, 17]);
+}
