@@ -8,8 +8,7 @@ use super::{Fault, Kept, Scope, api::*};
 use crate::os::backoff::Backoff;
 
 /// An event that, unlike cudarc's, leaves the thread's context and any parked error alone.
-#[expect(missing_debug_implementations, reason = "users cannot name it")]
-pub struct Event {
+pub(crate) struct Event {
     handle: Handle,
     context: Kept<CudaContext>,
 }

@@ -8,7 +8,7 @@ use super::api::cuGetErrorName;
 use crate::{Error, error::Returned};
 
 #[derive(Clone, Copy, Debug)]
-pub struct Fault {
+pub(crate) struct Fault {
     pub(crate) call: &'static str,
     pub(crate) code: u32,
 }

@@ -31,8 +31,7 @@ impl Position {
     }
 }
 
-#[expect(missing_debug_implementations, reason = "users cannot name it")]
-pub struct Marker {
+pub(crate) struct Marker {
     pub(crate) event: Arc<Event>,
     pub(crate) position: Position,
     /// Dropping a context's last stream would turn cudarc's own tracking off under the copy.

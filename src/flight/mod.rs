@@ -31,12 +31,13 @@ use crate::{
 };
 
 /// A host buffer that an [`InFlight`] can own. Only this crate's buffers are one.
+#[expect(private_bounds, reason = "a public bound would let users call its methods")]
 pub trait Buffer: Carried {}
 
 impl<B: Carried> Buffer for B {}
 
 /// What a flight needs from its buffer. Its memory must not move or be freed while it is alive.
-pub trait Carried: Sized + Send + Sync + Unpin + 'static {
+pub(crate) trait Carried: Sized + Send + Sync + Unpin + 'static {
     type Item;
 
     /// The address of the first element, and the number of elements.
