@@ -1,4 +1,9 @@
-#![doc = include_str!("../README.md")]
+//! A pool of CUDA staging memory, in which touching a buffer in flight does not compile.
+//!
+//! A [`Pool`] leases pinned host memory as a [`Lease`], and a copy turns that into an [`InFlight`].
+//! A [`DevicePool`] leases device memory as a [`DeviceLease`]. Every call fails with one [`Error`].
+//!
+#![doc = include_str!("../docs/guide.md")]
 #![warn(missing_docs, missing_debug_implementations)]
 
 // The layers, from the top down. Each imports only from those below it, and from the last row.
@@ -29,7 +34,7 @@ mod sync;
 mod misuse {}
 
 #[cfg(doctest)]
-#[doc = include_str!("../docs/guide.md")]
+#[doc = include_str!("../README.md")]
 #[doc = include_str!("../docs/tuning.md")]
 mod manual {}
 
