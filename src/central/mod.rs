@@ -5,23 +5,22 @@
 
 mod acquire;
 mod fairness;
+mod gate;
 mod helper;
 mod queue;
 mod resize;
+mod serve;
 #[cfg(test)]
 mod tests;
 
 use std::{
-    sync::{
-        Arc, Weak,
-        atomic::Ordering::{Relaxed, Release},
-    },
-    task::Waker,
+    sync::{Arc, Weak},
     time::Duration,
 };
 
 pub(crate) use acquire::Wait;
 use crossbeam::utils::CachePadded;
+pub(crate) use gate::CLOSED;
 use parking_lot::RwLock;
 
 use crate::{
@@ -33,11 +32,6 @@ use crate::{
     source::Chunks,
     sync::{AtomicU8, Condvar, Mutex, MutexGuard, barrier},
 };
-
-/// The gate's bit for "caches may not be used".
-pub(crate) const CLOSED: u8 = 1;
-/// The gate's bit for "this system has no asymmetric fence".
-pub(crate) const NEEDS_FENCE: u8 = 2;
 
 /// What lies between leases and the central pool: caches, and blocks that the GPU still uses.
 pub(crate) trait Tier: Send + Sync + Sized + 'static {
@@ -124,7 +118,7 @@ impl<T: Tier> Central<T> {
     pub(crate) fn new(source: Box<dyn Chunks>, limits: Limits, tier: T) -> Arc<Central<T>> {
         let layout = source.layout(limits.limit);
         let limit = limits.limit / layout.granule() * layout.granule();
-        let open = if barrier::is_asymmetric() { 0 } else { NEEDS_FENCE };
+        let open = if barrier::is_asymmetric() { 0 } else { gate::NEEDS_FENCE };
         let state = State {
             heap: Heap::new(layout),
             local: T::Locked::default(),
@@ -179,53 +173,6 @@ impl<T: Tier> Central<T> {
                 Err(Error::TooLarge { requested, limit: self.limit, buffer: Returned::NONE })
             }
         }
-    }
-
-    /// Empties the caches, and keeps them empty until the next [`Self::settle`].
-    pub(crate) fn close_gate(&self, state: &mut State<T>) {
-        if !std::mem::replace(&mut state.gated, true) {
-            // The tier orders this store, with a fence or with its own locks.
-            self.gate.store(self.open | CLOSED, Relaxed);
-            T::reclaim(self, state);
-        }
-    }
-
-    /// Empties the caches for good.
-    pub(crate) fn stop_caching(&self, state: &mut State<T>) {
-        state.cacheless = true;
-        self.close_gate(state);
-    }
-
-    /// Runs `inspect` with the gate closed, but leaves the caches as they are.
-    pub(crate) fn pause<R>(&self, state: &State<T>, inspect: impl FnOnce() -> R) -> R {
-        self.gate.store(self.open | CLOSED, Relaxed);
-        let result = inspect();
-        if !state.gated {
-            self.gate.store(self.open, Release);
-        }
-        result
-    }
-
-    /// Unlocks, after serving the queue. Every change to the state ends with this call, unless
-    /// the gate was open throughout.
-    #[inline]
-    pub(crate) fn settle(&self, state: Guard<'_, T>) {
-        if state.gated {
-            self.settle_gated(state);
-        }
-    }
-
-    fn settle_gated(&self, mut state: Guard<'_, T>) {
-        state.serve();
-        self.call_helper(&mut state);
-        if state.queue.is_empty() && !state.cacheless {
-            state.gated = false;
-            // Publishes what was done to the caches to their owners, who load with `Acquire`.
-            self.gate.store(self.open, Release);
-        }
-        let woken = state.queue.take_woken();
-        drop(state);
-        woken.into_iter().for_each(Waker::wake);
     }
 }
 

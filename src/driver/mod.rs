@@ -6,6 +6,7 @@
 mod api;
 mod context;
 pub(crate) mod copy;
+mod current;
 mod event;
 mod fault;
 pub(crate) mod memory;
@@ -15,7 +16,8 @@ pub(crate) mod vmm;
 
 pub(crate) use api::check_process;
 pub use context::context;
-pub(crate) use context::{Attribute, Kept, Scope, attribute, nearest_numa_node, same_context};
+pub(crate) use context::{Attribute, attribute, nearest_numa_node, same_context};
+pub(crate) use current::{Kept, Scope};
 pub(crate) use event::{Event, EventRef};
 pub(crate) use fault::Fault;
 pub use pointer::{MemoryKind, PointerInfo, pointer_info};

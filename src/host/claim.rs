@@ -7,7 +7,7 @@ use cudarc::driver::CudaContext;
 use super::{
     Core,
     cache::{Own, bump},
-    tier::Dropped,
+    dropped::Dropped,
 };
 use crate::{
     Result, Source,
@@ -146,10 +146,9 @@ impl Claim {
 
     #[inline]
     pub(super) fn recycle(&self, event: Arc<Event>) {
-        self.core()
-            .into_iter()
-            .zip([event])
-            .for_each(|(core, event)| core.tier.events.give([event]));
+        if let Some(core) = self.core() {
+            core.tier.events.give([event]);
+        }
     }
 
     /// Counts the block as in flight, or no longer.

@@ -64,7 +64,7 @@ impl Own<'_> {
     #[inline(always)]
     fn carve(self, class: Class, ahead: usize) -> Option<Block> {
         self.with_lock(|shelf, state| {
-            if state.is_gated() || state.local.collection_is_due() {
+            if state.is_gated() || state.local.inbox.collection_is_due() {
                 shelf.wants(class);
                 return None;
             }

@@ -8,6 +8,7 @@ mod cache;
 mod claim;
 mod config;
 mod depot;
+mod dropped;
 mod exchange;
 mod lease;
 mod pool;

@@ -1,11 +1,8 @@
-//! What the host pool adds to the central pool: thread caches, dropped copies, and its own end.
+//! What the host pool adds to the central pool: its state, its figures and its end.
 
-use std::{
-    mem,
-    sync::{
-        Arc,
-        atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed},
-    },
+use std::sync::{
+    Arc,
+    atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed},
 };
 
 use crossbeam::utils::CachePadded;
@@ -14,23 +11,17 @@ use super::{
     Core,
     cache::{self, Cache, Tally},
     depot::Depot,
+    dropped::{Dropped, Inbox},
     shelf,
 };
 use crate::{
-    ClassStats, MIB, Source, Stats,
-    carve::Block,
+    ClassStats, Source, Stats,
     central::{Guard, State, Tier},
-    driver::Fault,
-    flight::{Events, Marker, Position, Probe, Queues},
+    flight::{Events, Queues},
     os::backoff::Backoff,
     source::Hygiene,
     sync::Mutex,
 };
-
-/// While free runs last, dropped copies are collected once they add up to this many bytes or this
-/// many copies. One question to the driver then answers for all of them.
-const COLLECT_BYTES: usize = MIB;
-const COLLECT_COPIES: usize = 128;
 
 pub(super) struct Host {
     pub(super) hygiene: Hygiene,
@@ -42,38 +33,17 @@ pub(super) struct Host {
     pub(super) tally: CachePadded<Tally>,
     pub(super) events: CachePadded<Events>,
     /// Held while the driver is asked, which is why drops go to [`Locked::inbox`] instead.
-    copies: Mutex<Queues<Dropped>>,
+    pub(super) copies: Mutex<Queues<Dropped>>,
 }
 
 #[derive(Default)]
 pub(super) struct Locked {
     pub(super) caches: slab::Slab<Arc<Cache>>,
-    /// Copies dropped since the last collection, and their bytes.
-    inbox: Vec<Dropped>,
-    inbox_bytes: usize,
-    /// How many streams had a copy pending after the last collection.
-    streams: usize,
+    pub(super) inbox: Inbox,
     /// The pool's hold on itself, which stands in for a reference count in every lease.
     pub(super) keep_alive: Option<Arc<Core>>,
     /// Whether every `Pool` handle is gone.
     closed: bool,
-}
-
-/// A block that comes back once all of its markers have been reached.
-pub(super) struct Dropped {
-    pub(super) block: Block,
-    pub(super) marker: Marker,
-    pub(super) more: Vec<Marker>,
-}
-
-impl Probe for Dropped {
-    fn position(&self) -> Position {
-        self.marker.position
-    }
-
-    fn probe(&self) -> Result<bool, Fault> {
-        self.marker.event.get().is_done()
-    }
 }
 
 impl Host {
@@ -94,15 +64,6 @@ impl Host {
     }
 }
 
-impl Locked {
-    /// A collection asks about every stream, so more streams make it rarer.
-    #[inline]
-    pub(super) fn collection_is_due(&self) -> bool {
-        self.inbox.len() > self.streams / 2
-            && (self.inbox_bytes >= COLLECT_BYTES || self.inbox.len() >= COLLECT_COPIES)
-    }
-}
-
 impl Tier for Host {
     type Locked = Locked;
 
@@ -119,62 +80,6 @@ impl Tier for Host {
 }
 
 impl Core {
-    /// Frees the blocks of dropped copies that have ended. Unless `exact`, a few may stay.
-    pub(super) fn collect(&self, exact: bool) {
-        if self.lock().dropped == 0 {
-            return;
-        }
-        let mut copies = self.tier.copies.lock();
-        let inbox = {
-            let local = &mut self.lock().local;
-            let spare = Vec::with_capacity(local.inbox.len());
-            local.inbox_bytes = 0;
-            mem::replace(&mut local.inbox, spare)
-        };
-        let (mut ended, mut markers) =
-            (Vec::with_capacity(inbox.len()), Vec::with_capacity(inbox.len()));
-        let mut unswept = inbox;
-        loop {
-            unswept.drain(..).for_each(|dropped| copies.push(dropped));
-            copies.sweep(exact, |mut dropped, result| match (result, dropped.more.pop()) {
-                (Ok(()), Some(next)) => {
-                    markers.push(mem::replace(&mut dropped.marker, next));
-                    unswept.push(dropped);
-                }
-                _ => {
-                    ended.push((dropped.block, result));
-                    markers.push(dropped.marker);
-                }
-            });
-            if unswept.is_empty() {
-                break;
-            }
-        }
-        for (block, _) in ended.iter().filter(|(_, result)| result.is_ok()) {
-            // SAFETY: the block's last copy has ended, and its lease is gone.
-            unsafe { self.tier.hygiene.returned(block.range()) };
-        }
-        // Dropping the markers lets go of their streams, which may call the driver.
-        let events: Vec<_> = markers.into_iter().map(|marker| marker.event).collect();
-        self.tier.events.give(events);
-
-        // Locked before the queues are let go, so the next collector finds these blocks free.
-        let mut state = self.lock();
-        state.local.streams = copies.streams();
-        drop(copies);
-        for &(block, result) in &ended {
-            state.dropped -= block.size();
-            match result {
-                Ok(()) => state.give(block),
-                Err(fault) => state.write_off(block, Some(fault)),
-            }
-        }
-        self.settle(state);
-        for (block, fault) in ended.iter().filter_map(|(block, r)| Some((block, r.err()?))) {
-            tracing::error!(%fault, bytes = block.size(), "a dropped copy's block is written off");
-        }
-    }
-
     /// Adds to one of the figures, from any thread.
     #[inline]
     pub(super) fn count(&self, figure: impl Fn(&Tally) -> &AtomicUsize, amount: usize) {
@@ -244,14 +149,5 @@ impl Core {
             unsafe { cache::visit_all(&state.local.caches, count) };
         });
         state.class_stats(|class| cached[&class])
-    }
-}
-
-impl State<Host> {
-    #[inline]
-    pub(super) fn drop_after_copies(&mut self, dropped: Dropped) {
-        self.expect_back(dropped.block);
-        self.local.inbox_bytes += dropped.block.size();
-        self.local.inbox.push(dropped);
     }
 }

@@ -1,11 +1,11 @@
-//! Ordinary memory: how much there is, mapping it, and filling it quickly.
+//! Ordinary memory: how much there is, mapping it, and filling it.
 
-use std::{io, num::NonZero, ops::Range, sync::LazyLock, thread};
+use std::{io, ops::Range, sync::LazyLock};
 
 use memmap2::MmapMut;
 use sysinfo::{MemoryRefreshKind, ProcessRefreshKind, ProcessesToUpdate, System};
 
-use crate::{Error, MIB, Result};
+use crate::{Error, Result};
 
 /// The memory that this process may use: the machine's, or its container's if that is less.
 pub(crate) fn usable() -> Result<usize> {
@@ -21,12 +21,6 @@ pub(crate) fn usable() -> Result<usize> {
     });
     let unknown = || Error::config("limit", "the machine's memory is unknown; give it in bytes");
     USABLE.map(|bytes| bytes as usize).ok_or_else(unknown)
-}
-
-pub(crate) fn cores() -> usize {
-    static CORES: LazyLock<usize> =
-        LazyLock::new(|| thread::available_parallelism().map_or(1, NonZero::get));
-    *CORES
 }
 
 /// Zeroed memory from the kernel, unmapped on drop.
@@ -53,31 +47,6 @@ impl Mapping {
             }
         }
     }
-}
-
-/// Calls `work` on parts of `range`, on up to eight threads. More gain nothing on page faults.
-pub(crate) fn in_parallel(range: Range<usize>, work: impl Fn(Range<usize>) + Sync) {
-    /// A whole number of huge pages, and enough work to be worth starting a thread.
-    const PART: usize = 4 * MIB;
-    let parts = range.clone().step_by(PART).map(|start| start..range.end.min(start + PART));
-    share_out(parts, (range.len() / PART).min(8), work);
-}
-
-/// Calls `work` on each of `parts`, on this thread and others, `threads` in all at most.
-pub(crate) fn share_out<P>(
-    parts: impl Iterator<Item = P> + Send,
-    threads: usize,
-    work: impl Fn(P) + Sync,
-) {
-    let parts = parking_lot::Mutex::new(parts);
-    let drain = || std::iter::from_fn(|| parts.lock().next()).for_each(&work);
-    thread::scope(|scope| {
-        for _ in 1..threads.min(cores()) {
-            // A thread that cannot start leaves its share to the others.
-            _ = thread::Builder::new().spawn_scoped(scope, drain);
-        }
-        drain();
-    });
 }
 
 /// Sets every byte of `range`.

@@ -7,3 +7,4 @@ pub(crate) mod file;
 pub(crate) mod fork;
 pub(crate) mod memory;
 pub(crate) mod numa;
+pub(crate) mod threads;

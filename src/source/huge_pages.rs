@@ -12,7 +12,7 @@ use crate::{
     driver::{self, Kept},
     os::{
         memory::{self, Mapping},
-        numa,
+        numa, threads,
     },
 };
 
@@ -45,7 +45,7 @@ impl Chunks for HugePages {
         }
         // The kernel zeroes a page at its first touch. Left to the register call, that would run
         // on one thread, with every other thread's launches stalled.
-        memory::in_parallel(addr..addr + len, |part| {
+        threads::in_parallel(addr..addr + len, |part| {
             // SAFETY: each byte is in the new mapping, which nothing else knows of yet.
             part.step_by(PAGE).for_each(|page| unsafe { memory::fill(page..page + 1, 0) });
         });

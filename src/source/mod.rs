@@ -12,7 +12,12 @@ use cudarc::driver::CudaContext;
 pub(crate) use hygiene::Hygiene;
 pub(crate) use unpinned::Unpinned;
 
-use crate::{Error, MIB, Result, carve::Layout, driver, os::memory};
+use crate::{
+    Error, MIB, Result,
+    carve::Layout,
+    driver,
+    os::{memory, threads},
+};
 
 /// What the error says when the host has no more memory to pin.
 const PINNING: &str = "pinning host memory";
@@ -134,6 +139,6 @@ fn chunks_of(limit: usize, max_step: usize) -> Layout {
 /// The chunk is new, writable memory.
 unsafe fn initialise(addr: usize, len: usize) -> usize {
     // SAFETY: the caller's promise, and the parts are disjoint.
-    memory::in_parallel(addr..addr + len, |part| unsafe { memory::fill(part, 0) });
+    threads::in_parallel(addr..addr + len, |part| unsafe { memory::fill(part, 0) });
     addr
 }

@@ -76,7 +76,7 @@ impl<'a> Packer<'a> {
     }
 
     /// Leases one batch, as [`Pool::lease`] does, and copies the pushed slices into it, on up to
-    /// four threads if they are megabytes. Reserved parts, and the gaps between parts, are not cleared.
+    /// four threads if they are megabytes. Reserved parts and the gaps are not cleared.
     pub fn pack(&self, pool: &Pool) -> Result<Lease<u8>> {
         // A block is aligned as its length is.
         let bytes = self.bytes.checked_next_multiple_of(self.align.max(1)).unwrap_or(usize::MAX);
@@ -89,7 +89,7 @@ impl<'a> Packer<'a> {
             let bytes = rest.split_off_mut(..end - base).expect("every part is in the batch");
             (std::mem::replace(&mut base, end), bytes, group)
         });
-        os::memory::share_out(groups, threads, |(base, bytes, group)| {
+        os::threads::share_out(groups, threads, |(base, bytes, group)| {
             for &(start, data) in group {
                 bytes[start - base..][..data.len()].copy_from_slice(data);
             }

@@ -55,7 +55,7 @@ pub(super) struct Ring {
 impl Ring {
     /// Leases for moving `total` bytes: as many as help, up to half of the pool.
     pub(super) fn new(pool: &Pool, total: usize) -> Result<Ring> {
-        let workers = os::memory::cores().min(MAX_WORKERS).min(total / MIB);
+        let workers = os::threads::cores().min(MAX_WORKERS).min(total / MIB);
         let wanted = (workers * LEASES_PER_WORKER).max(2);
         let piece = (total / wanted).clamp(MIN_PIECE, MAX_PIECE).min(pool.limit() / 8).max(PAGE);
         let (first, pool) = first_lease(pool, 1 << piece.ilog2())?;

@@ -45,10 +45,10 @@ impl Model {
     }
 
     fn unused_chunks(&self) -> Vec<Range<usize>> {
-        let unused = |chunk: &Range<usize>| {
+        let unused = |chunk: &&Range<usize>| {
             self.held.iter().all(|b| b.range().end <= chunk.start || chunk.end <= b.addr)
         };
-        let mut chunks: Vec<_> = self.chunks.iter().cloned().filter(unused).collect();
+        let mut chunks: Vec<_> = self.chunks.iter().filter(unused).cloned().collect();
         chunks.sort_by_key(|chunk| (chunk.len(), std::cmp::Reverse(chunk.start)));
         chunks
     }

@@ -1,0 +1,138 @@
+//! Leaving the thread's current context as it was, across our own calls and cudarc's drops.
+
+use std::{marker::PhantomData, ops::Deref, ptr, sync::Arc};
+
+use cudarc::driver::{CudaContext, CudaStream};
+
+use super::{Fault, api::*};
+
+fn current() -> Result<Handle, Fault> {
+    let mut context = ptr::null_mut();
+    // SAFETY: `context` outlives the call.
+    unsafe { cuCtxGetCurrent(&mut context)? };
+    Ok(context)
+}
+
+/// Makes a context current on this thread until it drops.
+pub(crate) struct Scope<'a> {
+    pushed: bool,
+    /// The capture mode to put back.
+    mode: Option<u32>,
+    /// Borrows the context, and stays on this thread.
+    context: PhantomData<(&'a CudaContext, *const ())>,
+}
+
+impl<'a> Scope<'a> {
+    /// For queuing work on a stream.
+    #[inline]
+    pub(crate) fn enter(context: &'a CudaContext) -> Result<Scope<'a>, Fault> {
+        let pushed = current()? != context.cu_ctx().cast();
+        if pushed {
+            // SAFETY: the context is alive for as long as the scope borrows it.
+            unsafe { cuCtxPushCurrent_v2(context.cu_ctx().cast())? };
+        }
+        Ok(Scope { pushed, mode: None, context: PhantomData })
+    }
+
+    /// For calls that allocate, free, query or wait. Outside the relaxed capture mode, those
+    /// would ruin a graph capture on any thread.
+    pub(crate) fn relaxed(context: &'a CudaContext) -> Result<Scope<'a>, Fault> {
+        const RELAXED: u32 = 2;
+        let mut scope = Scope::enter(context)?;
+        let mut mode = RELAXED;
+        // SAFETY: `mode` is a valid mode, and outlives the call.
+        unsafe { cuThreadExchangeStreamCaptureMode(&mut mode)? };
+        scope.mode = Some(mode);
+        Ok(scope)
+    }
+}
+
+impl Drop for Scope<'_> {
+    #[inline]
+    fn drop(&mut self) {
+        // SAFETY: each call undoes one that this scope made on this thread, and its argument
+        // outlives it. They can fail only once the driver has shut down.
+        unsafe {
+            if let Some(mode) = &mut self.mode {
+                _ = cuThreadExchangeStreamCaptureMode(mode);
+            }
+            if self.pushed {
+                _ = cuCtxPopCurrent_v2(&mut ptr::null_mut());
+            }
+        }
+    }
+}
+
+/// A cudarc object whose drop makes its context current.
+pub(crate) trait Binding {
+    fn bound(&self) -> &CudaContext;
+}
+
+impl Binding for CudaContext {
+    fn bound(&self) -> &CudaContext {
+        self
+    }
+}
+
+impl Binding for CudaStream {
+    fn bound(&self) -> &CudaContext {
+        self.context()
+    }
+}
+
+/// Keeps a context or a stream alive. If this turns out to be its last owner, the dropping
+/// thread's current context is put back afterwards; in a forked child, it is leaked.
+pub(crate) struct Kept<T: Binding>(Option<Arc<T>>);
+
+impl<T: Binding> Kept<T> {
+    #[inline]
+    pub(crate) fn new(object: &Arc<T>) -> Kept<T> {
+        Kept(Some(Arc::clone(object)))
+    }
+}
+
+impl<T: Binding> From<Arc<T>> for Kept<T> {
+    fn from(object: Arc<T>) -> Kept<T> {
+        Kept(Some(object))
+    }
+}
+
+impl<T: Binding> Deref for Kept<T> {
+    type Target = Arc<T>;
+
+    #[inline]
+    fn deref(&self) -> &Arc<T> {
+        self.0.as_ref().expect("present until dropped")
+    }
+}
+
+impl<T: Binding> Drop for Kept<T> {
+    #[inline]
+    fn drop(&mut self) {
+        if let Some(last) = self.0.take().and_then(Arc::into_inner) {
+            drop_last(last);
+        }
+    }
+}
+
+#[cold]
+fn drop_last(last: impl Binding) {
+    if check_process().is_err() {
+        return std::mem::forget(last);
+    }
+    let (own, before) = (last.bound().cu_ctx().cast(), current());
+    drop(last);
+    if let Ok(before) = before
+        && before != own
+        && current().is_ok_and(|now| now != before)
+    {
+        // SAFETY: `before` is null or was current a moment ago, and is not the one that may just
+        // have been destroyed. Destroying a context pops it, so then there is none to replace.
+        _ = unsafe {
+            match current() {
+                Ok(now) if now != own && !before.is_null() => cuCtxPushCurrent_v2(before),
+                _ => cuCtxSetCurrent(before),
+            }
+        };
+    }
+}
