@@ -7,6 +7,7 @@ mod builder;
 mod cache;
 mod claim;
 mod config;
+mod credit;
 mod depot;
 mod dropped;
 mod exchange;

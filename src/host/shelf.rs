@@ -2,6 +2,7 @@
 
 #![forbid(unsafe_code)]
 
+use super::credit::Credit;
 use crate::{
     MIB,
     carve::{Block, Class},
@@ -22,9 +23,8 @@ const BATCH_BYTES: usize = 2 * MIB;
 const EVICTIONS_PER_SWEEP: u32 = 1 << 15;
 
 /// How many bytes a thread may keep in its bins. More would fragment a tight pool.
-/// An expandable pool is always tight, since it grows only by what is missing.
-pub(super) fn bound(limit: usize, expandable: bool) -> usize {
-    (limit / 256).min(if expandable { 4 * MIB } else { 32 * MIB })
+pub(super) fn bound(limit: usize) -> usize {
+    (limit / 256).min(32 * MIB)
 }
 
 /// How many blocks of this class move between threads together.
@@ -58,6 +58,7 @@ pub(super) struct Shelf {
     /// Whether the thread has leased a class too large to have a bin.
     leases_huge: bool,
     bound: usize,
+    pub(super) credit: Credit,
     evictions: u32,
     /// The class of the latest misses, and how many there were in a row.
     streak: (Class, usize),
@@ -77,6 +78,7 @@ impl Shelf {
             unused: 0,
             leases_huge: false,
             bound,
+            credit: Credit::new(),
             evictions: 0,
             streak: (Class::from_index(0), 0),
             stocked: [0; BINS / 64],
@@ -102,7 +104,7 @@ impl Shelf {
                 self.last = None;
                 Some(last)
             }
-            _ => self.pop(class),
+            _ => self.pop(class).inspect(|_| self.credit.hit()),
         }
     }
 
@@ -119,11 +121,14 @@ impl Shelf {
     /// Keeps the block, if that needs nothing to be evicted.
     #[inline(always)]
     pub(super) fn put(&mut self, block: Block) -> bool {
-        if self.leases(block.class) && self.last.is_none_or(|last| self.push(last)) {
+        if !self.leases(block.class) {
+            return self.push(block);
+        }
+        if self.last.is_none_or(|last| self.keep(last)) {
             self.last = Some(block);
             return true;
         }
-        self.push(block)
+        self.keep(block)
     }
 
     /// Notes that this thread leases the class, so that blocks of it are worth keeping.
@@ -172,18 +177,18 @@ impl Shelf {
     #[inline]
     pub(super) fn settle_last(&mut self, mut give: impl FnMut(Block)) {
         let Some(last) = self.last.take() else { return };
-        if !self.push(last) {
+        if !self.keep(last) {
             match self.pop_largest_above(last.class) {
                 Some(larger) => {
                     give(larger);
-                    if !self.push(last) {
+                    if !self.keep(last) {
                         give(last);
                     }
                 }
                 None => give(last),
             }
             self.evictions += 1;
-            if self.evictions.is_multiple_of(EVICTIONS_PER_SWEEP) {
+            if self.credit.evicted() || self.evictions == EVICTIONS_PER_SWEEP {
                 self.drain(give);
             }
         }
@@ -235,6 +240,12 @@ impl Shelf {
         self.unused = slot;
         self.binned -= class.size();
         Some(Block { addr: node.addr, id: node.id as usize, class })
+    }
+
+    /// Bins a dropped block that this thread may want again. Batches on their way are not this.
+    #[inline(always)]
+    fn keep(&mut self, block: Block) -> bool {
+        self.credit.is_good() && self.push(block)
     }
 
     #[inline]

@@ -52,7 +52,7 @@ impl Host {
             hygiene,
             origin,
             torn_down: AtomicBool::new(false),
-            depot: Depot::new(shelf::bound(limit, matches!(origin, Some((Source::Expandable, _))))),
+            depot: Depot::new(shelf::bound(limit)),
             tally: CachePadded::default(),
             events: CachePadded::default(),
             copies: Mutex::default(),
@@ -69,8 +69,12 @@ impl Tier for Host {
 
     fn reclaim(core: &Core, state: &mut State<Host>) {
         let State { heap, local, .. } = state;
+        let empty = |shelf: &mut shelf::Shelf| {
+            shelf.drain(|block| heap.give(block));
+            shelf.credit.rest();
+        };
         // SAFETY: the state is the locked one, and the gate has just closed.
-        unsafe { cache::visit_all(&local.caches, |shelf| shelf.drain(|block| heap.give(block))) };
+        unsafe { cache::visit_all(&local.caches, empty) };
         core.tier.depot.drain(|block| heap.give(block));
     }
 

@@ -48,11 +48,27 @@ tests! {
 
     #[needs(Nothing)]
     fn a_cache_is_bounded_by_the_limit_but_for_the_last_block() {
-        let pool = unpinned(256 * MIB);
-        drop((1..400).map(|count| pool.lease::<u8>(count * 4 * KIB / 4).unwrap()).collect::<Vec<_>>());
-        assert!((MIB / 2..=MIB + 400 * KIB).contains(&pool.stats().cached), "{}", pool.stats());
+        let pool = reserved(256 * MIB);
+        drop((1..100).map(|count| pool.lease::<u8>(count * KIB).unwrap()).collect::<Vec<_>>());
+        assert!((MIB / 2..=MIB + 100 * KIB).contains(&pool.stats().cached), "{}", pool.stats());
         drop(pool.lease::<u8>(100 * MIB).unwrap());
         assert!((100 * MIB..=101 * MIB).contains(&pool.stats().cached), "{}", pool.stats());
+    }
+
+    #[needs(Nothing)]
+    fn a_cache_rests_after_a_shortage_and_while_it_is_seldom_hit() {
+        // How many of three blocks stay cached, after they have been leased together this often.
+        let cached = |pool: &Pool, rounds| {
+            (0..rounds).for_each(|_| drop([1, 2, 3].map(|size| pool.lease::<u8>(size * MIB).unwrap())));
+            pool.class_stats().classes.iter().map(|row| row.cached).sum::<usize>()
+        };
+        let growing = unpinned(4 * GIB);
+        assert_eq!([100, 2000, 20_000].map(|rounds| cached(&growing, rounds)), [1, 3, 3]);
+
+        let pool = reserved(4 * GIB);
+        assert_eq!(cached(&pool, 1), 3);
+        (0..200).for_each(|round| drop(pool.lease::<u8>((40 + round % 2 * 2) * MIB).unwrap()));
+        assert_eq!([100, 2000].map(|rounds| cached(&pool, rounds)), [1, 3]);
     }
 
     #[needs(Nothing)]

@@ -8,10 +8,6 @@ use std::{
 
 use crate::support::*;
 
-fn reserved(limit: usize) -> Pool {
-    Pool::builder().limit(limit).reserve(limit).build_unpinned().unwrap()
-}
-
 /// A request that is known to be in the queue.
 fn queued(pool: &Pool, len: usize) -> impl Future<Output = Result<Lease<u8>>> + Unpin {
     let mut request = Box::pin(pool.lease_async(len));

@@ -68,6 +68,11 @@ pub fn unpinned(limit: usize) -> Pool {
     Pool::builder().limit(limit).build_unpinned().unwrap()
 }
 
+/// An unpinned pool with all of its limit reserved.
+pub fn reserved(limit: usize) -> Pool {
+    Pool::builder().limit(limit).reserve(limit).build_unpinned().unwrap()
+}
+
 pub fn another(stream: &CudaStream) -> Arc<CudaStream> {
     stream.context().new_stream().unwrap()
 }
