@@ -26,24 +26,25 @@ mod threads;
 mod waiting;
 
 fn main() -> std::process::ExitCode {
+    // Those with slow tests go last, so that a run that stops at its first failure ends soon.
     support::harness::run(&[
+        copies::tests,
         buffers::tests,
         contract::tests,
-        copies::tests,
+        futures::tests,
+        sources::tests,
+        threads::tests,
         device::tests,
         device_order::tests,
-        environment::tests,
-        faults::tests,
-        futures::tests,
-        limits::tests,
-        model::tests,
-        operating::tests,
         registered::tests,
         reuse::tests,
-        soak::tests,
-        sources::tests,
-        staging::tests,
-        threads::tests,
+        operating::tests,
+        limits::tests,
         waiting::tests,
+        environment::tests,
+        model::tests,
+        staging::tests,
+        soak::tests,
+        faults::tests,
     ])
 }
