@@ -47,16 +47,18 @@ tests! {
     }
 
     #[needs(StandIn)]
-    fn events_are_pooled() {
+    fn events_are_pooled_and_end_with_the_pool() {
         let (pool, stream) = setup(MIB);
         let mut slice = zeros(&stream, 100);
-        let created = sim("calls cuEventCreate");
+        let (created, objects) = (sim("calls cuEventCreate"), sim("objects"));
         for _ in 0..20 {
             filled(&pool, 1, 100).upload(&mut slice, &stream).unwrap().wait().unwrap();
             drop(filled(&pool, 1, 100).upload(&mut slice, &stream).unwrap());
             eventually("it is collected", || pool.stats().in_flight == 0);
         }
         assert_eq!(sim("calls cuEventCreate"), created + 1);
+        drop(pool);
+        assert_eq!(sim("objects"), objects - 1, "the chunk or the event is left");
     }
 
     #[needs(Driver)]
@@ -81,6 +83,9 @@ tests! {
         let mut slice = stream.null::<u8>().unwrap();
         assert!(pool.lease::<u8>(0).unwrap().upload(&mut slice, &stream).unwrap().wait().unwrap().is_empty());
         drop(pool.download(&slice, &stream).unwrap());
+        let nothing = |loan: Loan<u8>| if (loan.device, loan.len) == (0, 0) { Ok(()) } else { Err("it is not empty".into()) };
+        // SAFETY: the work queues nothing.
+        unsafe { pool.lease::<u8>(0).unwrap().lend(&stream, nothing) }.unwrap();
         assert_eq!(pool.stats().free, MIB);
     }
 

@@ -59,6 +59,10 @@ tests! {
         let (device, stream) = setup_device(MIB);
         assert_eq!(device.lease_zeroed::<f32>(0, &stream).unwrap().to_vec(&stream).unwrap().len(), 0);
         assert!(device.upload(unpinned(MIB).lease::<u8>(0).unwrap(), &stream).unwrap().is_empty());
+        let calls = || on_stand_in().then(|| sim("calls cuMemsetD8Async") + sim("calls cuMemcpyDtoDAsync_v2"));
+        let (before, [mut to, from]) = (calls(), [(); 2].map(|()| device.lease::<u8>(0, &stream).unwrap()));
+        to.fill_bytes(1, &stream).and_then(|()| to.copy_from(&from, &stream)).unwrap();
+        assert_eq!(calls(), before, "the driver was given a null address");
         assert_eq!(block_on(device.lease_async::<()>(4, &stream)).unwrap().len(), 4);
         assert_eq!(device.stats().reserved, 0);
     }

@@ -198,12 +198,9 @@ tests! {
 
     #[needs(Driver)]
     fn a_hundred_processes_exit_with_copies_in_flight() {
-        // One queue is all that a child needs, and it has fewer to set up.
-        let run = || quiet_child("child_exits_with_copies_in_flight", &[("CUDA_DEVICE_MAX_CONNECTIONS", "1")]);
-        for _ in 0..25 {
-            on_threads(4, |_| run());
-            eprint!(".");
-        }
+        // A context with the suite's 32 queues takes over a second to start.
+        let run = |_| quiet_child("child_exits_with_copies_in_flight", &[("CUDA_DEVICE_MAX_CONNECTIONS", "1")]);
+        on_threads(4, |_| (0..25).for_each(run));
     }
 
     #[needs(UnixDriver)]
@@ -245,6 +242,20 @@ tests! {
             stop.store(true, SeqCst);
             assert!(survived);
         });
+    }
+
+    #[needs(UnixDriver)]
+    fn a_future_dropped_in_a_forked_child_wakes_no_one() {
+        let (pool, task) = (reserved(MIB), Arc::new(Wakes::default()));
+        let held = pool.lease::<u8>(MIB).unwrap();
+        let [mut granted, mut next] = [(); 2].map(|()| Box::pin(pool.lease_async::<u8>(MIB)));
+        assert!(poll_once(&mut granted).is_pending() && task.poll(&mut next).is_pending());
+        drop(held);
+        assert!(in_fork(|| {
+            drop(granted);
+            task.count() == 0
+        }));
+        eventually("the parent's own drop passes the block on", || task.count() == 1);
     }
 
     #[needs(Driver)]

@@ -8,15 +8,6 @@ use std::{
 
 use crate::support::*;
 
-#[derive(Default)]
-struct Wakes(AtomicUsize);
-
-impl Wake for Wakes {
-    fn wake(self: Arc<Self>) {
-        self.0.fetch_add(1, SeqCst);
-    }
-}
-
 fn threads_named(name: &str) -> usize {
     let tasks = std::fs::read_dir("/proc/self/task").unwrap().flatten();
     let names = tasks.filter_map(|task| std::fs::read_to_string(task.path().join("comm")).ok());
@@ -71,11 +62,11 @@ tests! {
         let mut copy = filled(&pool, 1, 100).upload(&mut slice, &stream).unwrap();
         let wakes = [(); 2].map(|()| Arc::new(Wakes::default()));
         for wakes in &wakes {
-            assert!(Pin::new(&mut copy).poll(&mut Context::from_waker(&Waker::from(wakes.clone()))).is_pending());
+            assert!(wakes.poll(&mut copy).is_pending());
         }
-        gate.holds_back(|| eventually("the wake", || wakes[1].0.load(SeqCst) == 1));
+        gate.holds_back(|| eventually("the wake", || wakes[1].count() == 1));
         assert!(poll_once(&mut copy).is_ready() && copy.is_done().unwrap());
-        assert_eq!(wakes[0].0.load(SeqCst), 0);
+        assert_eq!(wakes[0].count(), 0);
         refused!(copy.wait(), Error::Invalid { .. });
     }
 
@@ -90,6 +81,20 @@ tests! {
         refused!(pool.try_lease::<u8>(1), Error::Exhausted { .. });
         assert_all(&gate.holds_back(|| block_on(awaited)).unwrap(), 1);
         assert_all(&read(&stream, &slice), 2);
+    }
+
+    #[needs(Linux)]
+    fn a_cancelled_await_leaves_no_waker_and_no_thread_behind() {
+        let (pool, stream) = setup(MIB);
+        let (mut slice, task) = (zeros(&stream, 100), Arc::new(Wakes::default()));
+        let gate = Gate::shut(&stream);
+        let mut copy = filled(&pool, 1, 100).upload(&mut slice, &stream).unwrap();
+        assert!(task.poll(&mut copy).is_pending());
+        eventually("the watcher starts", || threads_named("pinpool-watcher") == 1);
+        drop(copy);
+        assert_eq!(Arc::strong_count(&task), 1);
+        eventually("the watcher ends", || threads_named("pinpool-watcher") == 0);
+        gate.open();
     }
 
     #[needs(Driver)]

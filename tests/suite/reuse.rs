@@ -149,12 +149,32 @@ tests! {
     #[needs(Driver)]
     fn a_tracked_upload_does_not_hold_back_the_slices_own_stream() {
         let (pool, owner) = setup(2 * MIB);
-        let (mut slice, gated) = (zeros(&owner, MIB), another(&owner));
-        let gate = Gate::shut(&gated);
-        drop(filled(&pool, 1, MIB).upload(&mut slice, &gated).unwrap());
-        owner.synchronize().unwrap();
-        gate.open();
-        assert_all(&read(&owner, &slice), 1);
+        let mut slice = zeros(&owner, MIB);
+        for (byte, gated) in [(1, another(&owner)), (2, owner.context().default_stream())] {
+            let gate = Gate::shut(&gated);
+            drop(filled(&pool, byte, MIB).upload(&mut slice, &gated).unwrap());
+            owner.synchronize().unwrap();
+            gate.open();
+            assert_all(&read(&owner, &slice), byte);
+        }
+    }
+
+    #[needs(Driver)]
+    fn a_slice_among_many_is_not_freed_under_their_copy() {
+        let (pool, gated) = setup(MIB);
+        let (context, owners) = (gated.context(), [another(&gated), another(&gated)]);
+        // SAFETY: the pool orders the only use of the slices that cudarc does not track.
+        unsafe { context.disable_event_tracking() };
+        let [first, last] = owners.each_ref().map(|owner| zeros(owner, 1));
+        // SAFETY: as above.
+        unsafe { context.enable_event_tracking() };
+        let mut slices = [first, zeros(&owners[0], 1), last];
+        let ranges = [0, 1, 2].map(|buffer| CopyRange { host: 0..1, buffer, offset: 0 });
+        for owner in &owners {
+            let gate = Gate::shut(&gated);
+            drop(filled(&pool, 1, 1).upload_ranges(&ranges, &mut slices, &gated).unwrap());
+            gate.holds_back(|| owner.synchronize().unwrap());
+        }
     }
 
     #[needs(Driver)]

@@ -6,6 +6,7 @@ mod gate;
 #[path = "../../../examples/common/kernel.rs"]
 pub mod kernel;
 mod seccomp;
+mod tasks;
 
 use std::{io, sync::Mutex, time::Instant};
 pub use std::{sync::Arc, thread, time::Duration};
@@ -20,6 +21,7 @@ pub use pinpool::{
     *,
 };
 pub use seccomp::{forbid_membarrier, forbid_new_threads};
+pub use tasks::{Wakes, block_on, poll_once};
 
 pub const FOREVER: Duration = Duration::MAX;
 
@@ -153,14 +155,6 @@ pub fn on_threads(count: usize, work: impl Fn(usize) + Sync) {
         // Unlike the end of the scope, joining also waits for thread-local destructors.
         threads.into_iter().for_each(|thread| thread.join().unwrap());
     });
-}
-
-pub fn block_on<F: Future>(future: F) -> F::Output {
-    tokio::runtime::Builder::new_current_thread().enable_time().build().unwrap().block_on(future)
-}
-
-pub fn poll_once<F: Future + Unpin>(future: &mut F) -> std::task::Poll<F::Output> {
-    std::pin::Pin::new(future).poll(&mut std::task::Context::from_waker(std::task::Waker::noop()))
 }
 
 pub fn current_context() -> usize {
