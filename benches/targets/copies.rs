@@ -59,10 +59,17 @@ pub fn pinned(gpu: &Gpu) -> Result<()> {
     )?;
     let mut raw = || back_to_back(100, &stream, |_| raw_download(&mut fixed, address, &stream));
     let mut pooled = || back_to_back(100, &stream, |_| Ok(pool.download(&slice, &stream)?));
+    // As many buffers as the pool goes through. Unlike one, they do not fit the processor's cache.
+    let mut ring = Pool::new(gpu)?.lease::<u8>(15 * LARGE)?;
+    let mut raw_ring = || {
+        back_to_back(100, &stream, |i| {
+            raw_download(&mut ring[i % 15 * LARGE..][..LARGE], address, &stream)
+        })
+    };
     race(
         "download/16MiB",
         Per::Bytes(100 * LARGE),
-        &mut [("raw", &mut raw), ("pinpool", &mut pooled)],
+        &mut [("raw", &mut raw), ("raw_ring", &mut raw_ring), ("pinpool", &mut pooled)],
     )?;
 
     const CALLS: usize = 20_000;

@@ -39,7 +39,8 @@ impl Credit {
         self.0 == 0
     }
 
-    pub(super) fn rest(&mut self) {
-        self.0 = 0;
+    /// The pool has had to take every cache back. Bins go on only if they have been doing well.
+    pub(super) fn shortage(&mut self) {
+        self.0 = (self.0 - MOST / 2).max(0);
     }
 }

@@ -71,7 +71,7 @@ impl Tier for Host {
         let State { heap, local, .. } = state;
         let empty = |shelf: &mut shelf::Shelf| {
             shelf.drain(|block| heap.give(block));
-            shelf.credit.rest();
+            shelf.credit.shortage();
         };
         // SAFETY: the state is the locked one, and the gate has just closed.
         unsafe { cache::visit_all(&local.caches, empty) };

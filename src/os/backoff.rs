@@ -8,8 +8,8 @@ use std::time::{Duration, Instant};
 /// The shortest sleep takes about 80 us, so a wait that may end sooner is better spent awake.
 const AWAKE: Duration = Duration::from_micros(100);
 const SHORTEST: Duration = Duration::from_micros(10);
-/// A thousand polls a second cost about 1% of a core.
-const LONGEST: Duration = Duration::from_millis(1);
+/// A poll that wakes a core takes up to 40 us in a virtual machine, so this costs 2% of one.
+const LONGEST: Duration = Duration::from_millis(2);
 
 pub(crate) struct Backoff(Instant);
 

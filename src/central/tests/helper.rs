@@ -64,11 +64,11 @@ fn a_stuck_copy_is_polled_ever_more_rarely_until_it_ends() {
     let (block, started) = (rig.fly(4), Instant::now());
     thread::scope(|scope| {
         let sleeper = scope.spawn(|| rig.lease(4, Wait::Within(Duration::MAX)));
-        eventually(|| rig.ledger().collections > 300);
+        eventually(|| rig.ledger().collections > 220);
         rig.ledger().ended.push(block);
         assert_eq!(sleeper.join().unwrap().unwrap(), block);
     });
-    // The pace reaches its slowest, one poll a millisecond, within the first hundred.
+    // The pace reaches its slowest, a poll in two milliseconds, within about a hundred.
     assert!(started.elapsed() > Duration::from_millis(150));
 }
 
