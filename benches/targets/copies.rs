@@ -117,7 +117,7 @@ pub fn staged(gpu: &Gpu) -> Result<()> {
     let mut slice = stream.alloc_zeros::<u8>(GIB)?;
     let (address, data, mut ours, mut theirs) =
         (slice.device_ptr(&stream).0, random(GIB), vec![1; GIB], vec![1; GIB]);
-    for (size, len) in [("12MiB", 12 * MIB), ("1GiB", GIB)] {
+    for (size, len) in [("16MiB", 16 * MIB), ("1GiB", GIB)] {
         race(
             &format!("staged_upload/{size}"),
             Per::Bytes(len),

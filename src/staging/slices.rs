@@ -13,7 +13,7 @@ use crate::{
 };
 
 /// Below this, starting threads costs more than they gain over the driver's own staging.
-const DIRECT: usize = 12 * MIB;
+const DIRECT: usize = 16 * MIB;
 
 fn place(index: usize, piece: usize, len: usize) -> Place {
     Place { host: 0..len, device: index * piece }
@@ -24,7 +24,7 @@ impl Pool {
     /// It blocks until the copy has ended.
     ///
     /// Up to twelve threads pass the data through a few leases, so any size fits through any
-    /// pool; copies under 12 MiB go straight to the driver. If the pool stays full for a second,
+    /// pool; copies under 16 MiB go straight to the driver. If the pool stays full for a second,
     /// the copy logs a warning and goes through ordinary memory.
     pub fn upload_slice<T: Pod, D: DevicePtrMut<T>>(
         &self,

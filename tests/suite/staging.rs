@@ -9,7 +9,7 @@ use std::{
 use crate::support::*;
 
 /// The shortest copy of ordinary memory that goes through leases.
-const STAGED: usize = 12 * MIB;
+const STAGED: usize = 16 * MIB;
 
 /// Beside the test binary, since `/tmp` is often a file system without direct reads.
 fn file_of(bytes: &[u8]) -> tempfile::NamedTempFile {
