@@ -18,7 +18,7 @@ const STALL_CHECK: Duration = Duration::from_millis(25);
 
 #[derive(Debug, PartialEq)]
 pub(super) enum Errand {
-    /// Grow, or deliver the failure to.
+    /// Grow for it, or tell it that growing failed.
     Act,
     PollCopies,
     WatchForStall,

@@ -242,7 +242,7 @@ impl Shelf {
         Some(Block { addr: node.addr, id: node.id as usize, class })
     }
 
-    /// Bins a dropped block that this thread may want again. Batches on their way are not this.
+    /// Bins a block for this thread to lease again, unless the bins are resting.
     #[inline(always)]
     fn keep(&mut self, block: Block) -> bool {
         self.credit.is_good() && self.push(block)
