@@ -1,7 +1,7 @@
 //! Whether a shelf's bins are worth what they cost.
 //!
 //! A block that waits in a bin keeps the free runs on each side of it apart, and a pool of large,
-//! mixed sizes then grows for want of one long run. So the bins *rest*, and take no dropped block,
+//! mixed sizes then grows for want of one long run. So the bins *rest*, and keep nothing for reuse,
 //! when they are seldom hit, and when the pool has just run short. Time is counted in evictions,
 //! which happen only off the warm path.
 
@@ -11,7 +11,7 @@ const PER_HIT: i32 = 4;
 /// batch before it leases the next.
 const TRIAL: i32 = 128;
 const MOST: i32 = 2048;
-/// The length of a rest. It costs a thread that could have used its bins about 0.2 ms in all.
+/// The length of a rest. Much shorter ones end before a growing pool has reached its size.
 const REST: i32 = 4096;
 
 /// Positive while the bins are in use.
