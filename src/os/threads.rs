@@ -1,6 +1,6 @@
 //! Sharing out work among a few short-lived threads.
 
-use std::{num::NonZero, ops::Range, sync::LazyLock, thread};
+use std::{num::NonZero, ops::Range, panic, sync::LazyLock, thread};
 
 use crate::MIB;
 
@@ -19,6 +19,7 @@ pub(crate) fn in_parallel(range: Range<usize>, work: impl Fn(Range<usize>) + Syn
 }
 
 /// Calls `work` on each of `parts`, on this thread and others, `threads` in all at most.
+/// If `work` panics on any of them, this call panics with the same payload.
 pub(crate) fn share_out<P>(
     parts: impl Iterator<Item = P> + Send,
     threads: usize,
@@ -27,10 +28,34 @@ pub(crate) fn share_out<P>(
     let parts = parking_lot::Mutex::new(parts);
     let drain = || std::iter::from_fn(|| parts.lock().next()).for_each(&work);
     thread::scope(|scope| {
-        for _ in 1..threads.min(cores()) {
-            // A thread that cannot start leaves its share to the others.
-            _ = thread::Builder::new().spawn_scoped(scope, drain);
-        }
+        // A thread that cannot start leaves its share to the others.
+        let spawn = |_| thread::Builder::new().spawn_scoped(scope, drain).ok();
+        let others: Vec<_> = (1..threads.min(cores())).filter_map(spawn).collect();
         drain();
+        for other in others {
+            other.join().unwrap_or_else(|panic| panic::resume_unwind(panic));
+        }
     });
+}
+
+#[cfg(test)]
+mod tests {
+    use std::sync::Barrier;
+
+    use super::*;
+
+    #[test]
+    fn a_panic_on_another_thread_reaches_the_caller() {
+        let (threads, caller) = (cores().min(2), thread::current().id());
+        // The barrier gives each thread one part. With one core, there is only the caller.
+        let all_busy = Barrier::new(threads);
+        let work = |_| {
+            all_busy.wait();
+            if threads == 1 || thread::current().id() != caller {
+                panic::resume_unwind(Box::new("no luck"));
+            }
+        };
+        let panic = panic::catch_unwind(|| share_out(0..threads, threads, work)).unwrap_err();
+        assert_eq!(panic.downcast_ref(), Some(&"no luck"));
+    }
 }

@@ -5,15 +5,25 @@ use std::{fs::File, io, ops::Range, sync::Arc};
 use bytemuck::Pod;
 use cudarc::driver::{CudaStream, DevicePtrMut};
 
-use super::ring::{Place, Ring};
-use crate::{Error, Pool, Result, carve::PAGE, driver::copy::Direction, flight::Submission, os};
+use super::ring::{MAX_PIECE, Place, Ring};
+use crate::{
+    Error, Pool, Result,
+    carve::PAGE,
+    driver::{
+        self,
+        copy::{self, Direction, Rows},
+    },
+    flight::Submission,
+    os,
+};
 
 impl Pool {
     /// Copies a range of a file's bytes to the start of `dst`. It blocks until the copy has ended.
     ///
     /// Up to twelve threads read straight into leases, as in [`upload_slice`](Self::upload_slice).
     /// Reads are whole pages, so a file from [`open_direct`](crate::open_direct) works at any
-    /// offset and length.
+    /// offset and length. It never waits for room: if the pool is full, the bytes go through
+    /// ordinary memory.
     ///
     /// # Errors
     ///
@@ -50,7 +60,23 @@ impl Pool {
         }
 
         let first = start - start % PAGE as u64;
-        let (device, ring) = (submission.write(dst)?, Ring::new(self, (end - first) as usize)?);
+        let (device, span) = (submission.write(dst)?, (end - first) as usize);
+        let ring = match Ring::from_pool(self, span)? {
+            Some(ring) => ring,
+            None if span > MAX_PIECE => Ring::ordinary(span)?,
+            None => {
+                // For one piece, a ring of ordinary memory would cost more than the copy.
+                let mut buffer = Vec::new();
+                let pages = whole_pages(&mut buffer, span)?;
+                read(file, first, pages, span, end)?;
+                let host = pages[span - total..].as_ptr().expose_provenance();
+                let rows = Rows::one(host, device, total);
+                // SAFETY: `pages` and `dst` both have `total` bytes from these addresses. The
+                // submission keeps `dst` in order, and `buffer` outlives the wait for the copy.
+                unsafe { copy::transfer(Direction::Up, rows, stream, &submission.scope)? };
+                return Ok(driver::stream::synchronize(stream)?);
+            }
+        };
         let size = ring.piece;
         let pieces = (first..end).step_by(size).map(|offset| {
             let host = start.saturating_sub(offset) as usize..size.min((end - offset) as usize);
@@ -63,6 +89,16 @@ impl Pool {
         // SAFETY: each place is within a lease, and together they cover `total` bytes of `dst`.
         unsafe { ring.run(Direction::Up, device, stream, pieces, fill) }
     }
+}
+
+/// Grows `buffer` to hold `len` bytes in whole, aligned pages, as direct reads need.
+fn whole_pages(buffer: &mut Vec<u8>, len: usize) -> Result<&mut [u8]> {
+    let len = len.next_multiple_of(PAGE);
+    let failed = |error| Error::out_of_memory("allocating a buffer for a file", len, error);
+    buffer.try_reserve_exact(len + PAGE).map_err(failed)?;
+    buffer.resize(len + PAGE, 0);
+    let address = buffer.as_ptr().addr();
+    Ok(&mut buffer[address.next_multiple_of(PAGE) - address..][..len])
 }
 
 /// Reads at least `needed` bytes, of a job that goes on to `end`.

@@ -4,5 +4,6 @@ mod file;
 mod packed;
 mod ring;
 mod slices;
+mod workers;
 
 pub use packed::{Packer, Part};

@@ -5,9 +5,9 @@
 
 use std::{ops::Range, sync::Arc, thread, time::Duration};
 
-use crossbeam::channel;
 use cudarc::driver::CudaStream;
 
+use super::workers::Workers;
 use crate::{
     Error, InFlight, KIB, Lease, MIB, Pool, Result,
     carve::PAGE,
@@ -16,14 +16,14 @@ use crate::{
 };
 
 /// Large enough that queuing a copy is cheap beside it, and small enough to fill the ring soon.
-const MAX_PIECE: usize = 2 * MIB;
+pub(super) const MAX_PIECE: usize = 2 * MIB;
 const MIN_PIECE: usize = 256 * KIB;
 /// Twelve cores copy about as fast as a PCIe 5 link.
 const MAX_WORKERS: usize = 12;
 /// One with each worker, one on the link, and one to hide the hand-overs between them.
 const LEASES_PER_WORKER: usize = 3;
-/// How long to queue at a full pool. The caller may be the one who holds all of it.
-const PATIENCE: Duration = Duration::from_secs(1);
+/// From this size, going through ordinary memory costs milliseconds, which is worth a warning.
+const WORTH_A_WARNING: usize = 16 * MIB;
 
 /// Where one piece lies in its lease, and in the device range.
 pub(super) struct Place {
@@ -53,22 +53,51 @@ pub(super) struct Ring {
 }
 
 impl Ring {
-    /// Leases for moving `total` bytes: as many as help, up to half of the pool.
+    /// Leases for moving `total` bytes: the pool's if it has any to spare, or else ordinary memory.
     pub(super) fn new(pool: &Pool, total: usize) -> Result<Ring> {
+        Ring::from_pool(pool, total)?.map_or_else(|| Ring::ordinary(total), Ok)
+    }
+
+    /// As many leases as help, up to half of the pool, or `None` if the pool is full.
+    ///
+    /// It never queues. A cache keeps its pool full for good, and the caller may even be the one
+    /// who holds all of it.
+    pub(super) fn from_pool(pool: &Pool, total: usize) -> Result<Option<Ring>> {
+        match Ring::lease(pool, total) {
+            Err(Error::Timeout { .. } | Error::OutOfMemory { .. }) => Ok(None),
+            ring => ring.map(Some),
+        }
+    }
+
+    /// Leases of unpinned memory, which the driver copies at its own speed.
+    pub(super) fn ordinary(total: usize) -> Result<Ring> {
+        if total >= WORTH_A_WARNING {
+            tracing::warn!(total, "the pool is full, so a copy goes through ordinary memory");
+        }
+        Ring::lease(&Pool::builder().limit(8 * MAX_PIECE).build_unpinned()?, total)
+    }
+
+    fn lease(pool: &Pool, total: usize) -> Result<Ring> {
         let workers = os::threads::cores().min(MAX_WORKERS).min(total / MIB);
         let wanted = (workers * LEASES_PER_WORKER).max(2);
-        let piece = (total / wanted).clamp(MIN_PIECE, MAX_PIECE).min(pool.limit() / 8).max(PAGE);
-        let (first, pool) = first_lease(pool, 1 << piece.ilog2())?;
+        let smallest = total.min(MIN_PIECE).next_power_of_two();
+        let piece = (total / wanted).clamp(smallest, MAX_PIECE).min(pool.limit() / 8).max(PAGE);
+        let piece = 1 << piece.ilog2();
+        let at_once = |len| pool.lease_timeout::<u8>(len, Duration::ZERO);
+        let first = match at_once(piece) {
+            Err(_) if piece > MIN_PIECE => at_once(MIN_PIECE),
+            first => first,
+        }?;
         let piece = first.len();
         let more =
             wanted.min(total.div_ceil(piece)).min(pool.limit() / 2 / piece).saturating_sub(1);
-        let more = (0..more).map_while(|_| pool.lease_timeout(piece, Duration::ZERO).ok());
+        let more = (0..more).map_while(|_| at_once(piece).ok());
         let leases: Vec<_> = more.chain([first]).collect();
         Ok(Ring { workers: workers.min(leases.len() - 1), leases, piece })
     }
 
     /// Moves every piece, and returns when all have arrived. `work` fills a lease before it goes
-    /// up, or empties it after it has come down.
+    /// up, or empties it after it has come down. If it panics, so does this call.
     ///
     /// # Safety
     ///
@@ -88,7 +117,8 @@ impl Ring {
             true => flight::launch(slot.wait()?, stream, |launch| {
                 let (host, device) =
                     (launch.extent.0 + place.host.start, device + place.device as u64);
-                // SAFETY: the caller's promise, and a lease is writable.
+                // SAFETY: `run` is given only places that lie within both a lease and the device
+                // buffer, which a submission keeps in order. A lease is writable.
                 unsafe { launch.copy(direction, Rows::one(host, device, place.host.len())) }
             })
             .map(Slot::Flying)
@@ -99,48 +129,21 @@ impl Ring {
             work(piece, &mut lease).map(|()| (lease, place))
         };
         thread::scope(|scope| {
-            let ((to_do, jobs), (finished, results)) = (channel::unbounded(), channel::unbounded());
-            let spawn = || {
-                let (jobs, finished, job) = (jobs.clone(), finished.clone(), &job);
-                let worker = move || jobs.iter().all(|next| finished.send(job(next)).is_ok());
-                thread::Builder::new().spawn_scoped(scope, worker).is_ok()
-            };
+            let mut workers = Workers::new(scope, self.workers, &job);
             let mut slots: Vec<_> = self.leases.into_iter().map(Slot::Ready).collect();
-            let (mut outstanding, mut workers) = (0, 0);
             loop {
                 while !slots.is_empty()
                     && let Some((place, piece)) = pieces.next()
                 {
                     let slot = copy(Direction::Down, slots.swap_remove(0), &place)?;
-                    _ = to_do.send((slot, place, piece));
-                    outstanding += 1;
-                    // Each starts with a job waiting, so that it works while the next is started.
-                    workers += usize::from(workers < self.workers && spawn());
+                    workers.give((slot, place, piece));
                 }
-                if outstanding == 0 {
+                let Some(result) = workers.next_result() else {
                     return slots.into_iter().try_for_each(|slot| slot.wait().map(drop));
-                }
-                let result = if workers == 0 { jobs.recv().map(job) } else { results.recv() };
-                let (lease, place) = result.expect("this thread holds both ends")?;
+                };
+                let (lease, place) = result?;
                 slots.push(copy(Direction::Up, Slot::Ready(lease), &place)?);
-                outstanding -= 1;
             }
         })
-    }
-}
-
-/// The one lease that a job cannot do without, and the pool to ask for more.
-fn first_lease(pool: &Pool, piece: usize) -> Result<(Lease<u8>, Pool)> {
-    let small = piece.min(MIN_PIECE);
-    let lease =
-        pool.lease_timeout(piece, Duration::ZERO).or_else(|_| pool.lease_timeout(small, PATIENCE));
-    match lease {
-        Ok(lease) => Ok((lease, pool.clone())),
-        Err(error @ (Error::Timeout { .. } | Error::OutOfMemory { .. })) => {
-            tracing::warn!(%error, "staging through ordinary memory, at the driver's own speed");
-            let pool = Pool::builder().limit(4 * MAX_PIECE).build_unpinned()?;
-            Ok((pool.lease(MAX_PIECE)?, pool))
-        }
-        Err(error) => Err(error),
     }
 }

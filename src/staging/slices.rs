@@ -24,8 +24,8 @@ impl Pool {
     /// It blocks until the copy has ended.
     ///
     /// Up to twelve threads pass the data through a few leases, so any size fits through any
-    /// pool; copies under 16 MiB go straight to the driver. If the pool stays full for a second,
-    /// the copy logs a warning and goes through ordinary memory.
+    /// pool; copies under 16 MiB go straight to the driver. It never waits for room: if the pool
+    /// is full, the copy logs a warning and goes through ordinary memory.
     pub fn upload_slice<T: Pod, D: DevicePtrMut<T>>(
         &self,
         src: &[T],

@@ -29,22 +29,26 @@ fn round_trip(pool: &Pool, stream: &Arc<CudaStream>, len: usize) {
     assert!(back == data, "{len} down");
 }
 
-fn ranges_arrive_whole(open: fn(&std::path::Path) -> std::io::Result<File>) {
-    let (data, (pool, stream)) = (random(3, 9 * MIB + 123), setup(4 * MIB));
+type Open = fn(&std::path::Path) -> std::io::Result<File>;
+
+fn ranges_arrive_whole((pool, stream): &(Pool, Arc<CudaStream>), open: Open) {
+    let data = random(3, 9 * MIB + 123);
     let (file, end) = (open(file_of(&data).path()).unwrap(), data.len());
     for range in [
         0..end,
         1..end - 1,
         4095..4097,
         4096..8192,
+        7..2 * MIB,
+        7..2 * MIB + 1,
         5..5,
         end - 1..end,
         end..end,
         256 * KIB - 1..3 * MIB + 1,
     ] {
-        let mut slice = zeros(&stream, range.len() + 1);
-        pool.upload_file(&file, range.start as u64..range.end as u64, &mut slice, &stream).unwrap();
-        assert!(read(&stream, &slice) == [&data[range.clone()], &[0]].concat(), "{range:?}");
+        let mut slice = zeros(stream, range.len() + 1);
+        pool.upload_file(&file, range.start as u64..range.end as u64, &mut slice, stream).unwrap();
+        assert!(read(stream, &slice) == [&data[range.clone()], &[0]].concat(), "{range:?}");
     }
 }
 
@@ -79,7 +83,7 @@ tests! {
         on_threads(4, |index| {
             if index == 0 {
                 let _stop = StopOnDrop(&stop);
-                return assert!(!logs(|| round_trip(&pool, &stream, STAGED)).contains("WARN"));
+                return round_trip(&pool, &stream, STAGED);
             }
             while !stop.load(SeqCst) {
                 let _lease = pool.lease_timeout::<u8>(MIB, FOREVER).unwrap();
@@ -111,12 +115,41 @@ tests! {
 
     #[needs(Driver)]
     fn any_range_of_a_file_arrives() {
-        ranges_arrive_whole(|path| File::open(path));
+        ranges_arrive_whole(&setup(4 * MIB), |path| File::open(path));
     }
 
     #[needs(Driver)]
     fn any_range_of_a_file_arrives_with_direct_reads() {
-        ranges_arrive_whole(|path| open_direct(path));
+        ranges_arrive_whole(&setup(4 * MIB), |path| open_direct(path));
+    }
+
+    #[needs(Driver)]
+    fn no_staged_copy_waits_at_a_full_pool() {
+        for with_a_waiter in [false, true] {
+            let full = setup(4 * MIB);
+            let (pool, stream) = &full;
+            let _all = pool.lease::<u8>(4 * MIB).unwrap();
+            let mut waiter = Box::pin(pool.lease_async::<u8>(MIB));
+            assert!(!with_a_waiter || poll_once(&mut waiter).is_pending());
+            let waits = pool.stats().waits;
+            let logged = logs(|| {
+                ranges_arrive_whole(&full, |path| File::open(path));
+                ranges_arrive_whole(&full, |path| open_direct(path));
+                round_trip(pool, stream, 4 * KIB);
+            });
+            assert!(!logged.contains("WARN"), "{logged}");
+            round_trip(pool, stream, STAGED);
+            assert_eq!(pool.stats().waits, waits);
+        }
+    }
+
+    #[needs(Driver)]
+    fn a_small_file_needs_only_a_small_lease() {
+        let ((pool, stream), data) = (setup(4 * MIB), random(6, 4 * KIB));
+        let _most: Vec<_> = (1..1024).map(|_| pool.lease::<u8>(4 * KIB).unwrap()).collect();
+        let mut slice = zeros(&stream, 4 * KIB);
+        pool.upload_file(file_of(&data).as_file(), 0..4096, &mut slice, &stream).unwrap();
+        assert_eq!((read(&stream, &slice), pool.stats().refusals), (data, 0));
     }
 
     #[needs(Driver)]
