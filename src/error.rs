@@ -8,7 +8,7 @@ pub type Result<T, E = Error> = std::result::Result<T, E>;
 /// Why a call failed. Sizes are in bytes unless they say otherwise.
 ///
 /// A call that takes a buffer by value and refuses it puts the buffer in the error:
-/// see [`Error::take_buffer`].
+/// see [`Error::take_buffer`]. It converts to an [`io::Error`], so `?` works in `Read` and `Write`.
 #[derive(Debug, thiserror::Error)]
 #[non_exhaustive]
 #[allow(missing_docs, reason = "each variant's message explains its fields")]
@@ -82,13 +82,18 @@ pub enum Error {
         buffer: Returned,
     },
 
-    /// The other side of a copy has too few elements.
-    #[error(
-        "the {side} has {len} elements, but the copy needs {needed}; \
-         use a longer one, or copy a range"
-    )]
+    /// The other side of a copy has too few elements. In a copy of many ranges, `range` is the
+    /// index of the one that does not fit, and `device_buffer` that of the buffer that it names.
+    #[error("{}", too_short(side, *len, *needed, range.zip(*device_buffer)))]
     #[non_exhaustive]
-    TooShort { side: &'static str, len: usize, needed: usize, buffer: Returned },
+    TooShort {
+        side: &'static str,
+        len: usize,
+        needed: usize,
+        range: Option<usize>,
+        device_buffer: Option<usize>,
+        buffer: Returned,
+    },
 
     /// An argument makes no sense.
     #[error("{problem}")]
@@ -166,6 +171,57 @@ pub enum Error {
     #[error("cannot start a helper thread: {cause}; raise the process's limit on threads")]
     #[non_exhaustive]
     Thread { cause: io::Error },
+}
+
+fn too_short(side: &str, len: usize, needed: usize, place: Option<(usize, usize)>) -> String {
+    match place {
+        Some((range, buffer)) => format!(
+            "{side} {buffer} has {len} elements, but range {range} needs {needed}; \
+             use a longer one, or correct the range"
+        ),
+        None => format!(
+            "the {side} has {len} elements, but the copy needs {needed}; \
+             use a longer one, or copy a range"
+        ),
+    }
+}
+
+/// Picks the nearest [`io::ErrorKind`]. [`io::Error::downcast`] gives the [`Error`] back.
+///
+/// ```
+/// use std::io;
+///
+/// let pool = pinpool::Pool::builder().limit(pinpool::MIB).build_unpinned()?;
+/// let error = io::Error::from(pool.lease::<u8>(pinpool::GIB).unwrap_err());
+/// assert_eq!(error.kind(), io::ErrorKind::OutOfMemory);
+/// assert!(matches!(error.downcast(), Ok(pinpool::Error::TooLarge { .. })));
+/// # Ok::<(), io::Error>(())
+/// ```
+impl From<Error> for io::Error {
+    fn from(error: Error) -> io::Error {
+        use io::ErrorKind as Kind;
+        let kind = match &error {
+            Error::File { cause, .. } => cause.kind(),
+            Error::NoDriver { .. } | Error::NoDevice { .. } => Kind::NotFound,
+            Error::Unsupported { .. } | Error::Forked { .. } => Kind::Unsupported,
+            Error::Exhausted { .. } | Error::TooLarge { .. } | Error::OutOfMemory { .. } => {
+                Kind::OutOfMemory
+            }
+            Error::Timeout { .. } => Kind::TimedOut,
+            Error::Config { .. }
+            | Error::TooShort { .. }
+            | Error::Invalid { .. }
+            | Error::WrongContext { .. }
+            | Error::UnknownPointer { .. } => Kind::InvalidInput,
+            Error::Capturing { .. } => Kind::ResourceBusy,
+            Error::Overlap { .. } => Kind::AlreadyExists,
+            Error::WriteAfterReturn { .. } => Kind::InvalidData,
+            // A thread that cannot start gives `WouldBlock`, which callers take to mean "retry".
+            Error::Thread { .. } => Kind::Other,
+            Error::Driver { .. } | Error::Lost { .. } | Error::Work { .. } => Kind::Other,
+        };
+        io::Error::new(kind, error)
+    }
 }
 
 /// Why a pool is [`Error::Exhausted`].
@@ -286,7 +342,28 @@ impl Error {
     pub(crate) fn check_len(side: &'static str, len: usize, needed: usize) -> Result<()> {
         match len >= needed {
             true => Ok(()),
-            false => Err(Error::TooShort { side, len, needed, buffer: Returned::NONE }),
+            false => Err(Error::TooShort {
+                side,
+                len,
+                needed,
+                range: None,
+                device_buffer: None,
+                buffer: Returned::NONE,
+            }),
         }
+    }
+
+    /// Says which of a copy's many ranges was refused, and which device buffer that range names.
+    pub(crate) fn in_range(mut self, index: usize, buffer: usize) -> Error {
+        match &mut self {
+            Error::TooShort { range, device_buffer, .. } => {
+                (*range, *device_buffer) = (Some(index), Some(buffer));
+            }
+            Error::Invalid { problem, .. } => {
+                *problem = format!("in the host buffer, for range {index}: {problem}");
+            }
+            _ => {}
+        }
+        self
     }
 }

@@ -107,7 +107,9 @@ pub(crate) fn ranges<'a, B: Buffer, D: DeviceSide<'a, B>>(
                     "range {index} names device buffer {buffer} of only {count}"
                 ))
             })?;
-            Pitched::row(resolve(host.clone(), len)?, *offset).check(len, device.len())?;
+            resolve(host.clone(), len)
+                .and_then(|host| Pitched::row(host, *offset).check(len, device.len()))
+                .map_err(|error| error.in_range(index, *buffer))?;
             used[*buffer] = true;
         }
         let addresses = (devices.into_iter().zip(used))

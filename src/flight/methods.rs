@@ -34,7 +34,8 @@ macro_rules! upload_methods {
         }
 
         /// As [`upload`](Self::upload), for many ranges in any of the device buffers `dsts`, all
-        /// under one event. Every range is checked before the first is queued.
+        /// under one event. Every range is checked before the first is queued, and an error
+        /// names the range at fault by its index.
         pub fn upload_ranges<'a, D: cudarc::driver::DevicePtrMut<T> + 'a>(
             self,
             ranges: &[$crate::CopyRange],
@@ -108,7 +109,8 @@ macro_rules! download_methods {
         }
 
         /// As [`download`](Self::download), for many ranges in any of the device buffers `srcs`,
-        /// all under one event. Every range is checked before the first is queued.
+        /// all under one event. Every range is checked before the first is queued, and an error
+        /// names the range at fault by its index.
         pub fn download_ranges<'a, D: cudarc::driver::DevicePtr<T> + 'a>(
             self,
             ranges: &[$crate::CopyRange],

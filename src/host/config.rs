@@ -45,7 +45,9 @@ impl Config {
     ///
     /// # Errors
     ///
-    /// [`Error::Config`] for a bad or empty value, or any other name that starts with `PINPOOL_`.
+    /// [`Error::Config`] for a bad or empty value, and for a name that looks like a setting but is
+    /// not read: `PINPOOL_LIMT`, `pinpool_limit`, or `PINPOOL_SCRUB`, which has no variable. Other
+    /// names are ignored, such as the `PINPOOL_PORT` that Kubernetes sets for a service.
     pub fn from_env() -> Result<Config> {
         let mut config = Config::default();
         for (key, value) in std::env::vars_os() {
@@ -54,7 +56,7 @@ impl Config {
                 "PINPOOL_LIMIT" => config.limit = Some(parse_size(&key, &value)?),
                 "PINPOOL_RESERVE" => config.reserve = Some(parse_size(&key, &value)?),
                 "PINPOOL_SOURCE" => config.source = Some(Source::parse(&key, &value)?),
-                _ if key.to_uppercase().starts_with("PINPOOL_") => {
+                _ if looks_like_a_setting(&key) => {
                     let known = "PINPOOL_LIMIT, PINPOOL_RESERVE and PINPOOL_SOURCE";
                     return Err(Error::config(
                         &key,
@@ -78,6 +80,18 @@ impl Config {
             scrub: self.scrub.or(other.scrub),
         }
     }
+}
+
+/// Whether `key` is `PINPOOL_` and the name of any setting, give or take its case and two typos.
+///
+/// Whoever set such a variable expects it to work, so ignoring it would hide a mistake. The prefix
+/// alone is not enough, since container platforms make variables from the names of services.
+fn looks_like_a_setting(key: &str) -> bool {
+    const SETTINGS: [&str; 7] =
+        ["LIMIT", "RESERVE", "SOURCE", "NUMA_NODE", "RELEASE_IDLE_AFTER", "CHECK", "SCRUB"];
+    key.to_uppercase()
+        .strip_prefix("PINPOOL_")
+        .is_some_and(|name| SETTINGS.iter().any(|setting| strsim::osa_distance(name, setting) <= 2))
 }
 
 fn parse_size(key: &str, text: &str) -> Result<usize> {

@@ -186,6 +186,22 @@ tests! {
     }
 
     #[needs(Driver)]
+    fn a_bad_range_is_named_with_its_buffer() {
+        let (pool, stream) = setup(MIB);
+        let mut slices = [8, 4].map(|len| on_device(&stream, &vec![0_u32; len]));
+        let range = |host, buffer| CopyRange { host, buffer, offset: 1 };
+        let ranges = [range(0..4, 0), range(0..3, 1), range(0..4, 1)];
+        let up = counting(&pool, 10).upload_ranges(&ranges, &mut slices, &stream);
+        for copy in [up, counting(&pool, 10).download_ranges(&ranges, &slices, &stream)] {
+            let error = refused!(copy, Error::TooShort { range: Some(2), device_buffer: Some(1), len: 4, needed: 5, .. });
+            assert_says(&error, &["device buffer 1 has 4", "range 2 needs 5"]);
+        }
+        let copy = counting(&pool, 10).upload_ranges(&[range(0..1, 0), range(9..11, 0)], &mut slices, &stream);
+        assert_says(&refused!(copy, Error::Invalid { .. }), &["range 1", "host buffer", "9..11"]);
+        refused!(counting(&pool, 10).upload(&mut slices[0], &stream), Error::TooShort { range: None, device_buffer: None, .. });
+    }
+
+    #[needs(Driver)]
     fn a_pitched_copy_moves_only_its_rectangle() {
         let (pool, stream) = setup(MIB);
         let mut slice = on_device(&stream, &[99_u32; 9]);

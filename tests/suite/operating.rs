@@ -22,14 +22,27 @@ tests! {
     }
 
     #[needs(Nothing)]
-    fn the_environment_is_read_and_nothing_in_it_ignored() {
+    fn the_environment_is_read_and_a_bad_value_named() {
         assert_eq!(from_env(&[]), "None None None");
         let all = [("PINPOOL_LIMIT", "4GiB\r"), ("PINPOOL_RESERVE", " 1.5G"), ("PINPOOL_SOURCE", "Huge-Pages")];
         assert_eq!(from_env(&all), "Some(4294967296) Some(1500000000) Some(HugePages)");
         for (key, value) in [("PINPOOL_LIMIT", "lots"), ("PINPOOL_RESERVE", ""), ("PINPOOL_SOURCE", "disk")] {
             assert_says(&from_env(&[(key, value)]), &[key, &format!("{value:?}")]);
         }
-        assert_says(&from_env(&[("PINPOOL_LIMT", "1G")]), &["PINPOOL_LIMT", "no such variable"]);
+    }
+
+    #[needs(Nothing)]
+    fn only_a_variable_that_looks_like_a_setting_is_refused() {
+        let misspelt = ["PINPOOL_LIMT", "PINPOOL_LIMITS", "PINPOOL_RESREVED", "PINPOOL__SOURCE", "pinpool_limit", "PINPOOL_Source"];
+        let unread = ["PINPOOL_NUMA_NODE", "PINPOOL_RELEASE_IDLE_AFTER", "PINPOOL_CHECK", "PINPOOL_SCRUB"];
+        for key in misspelt.into_iter().chain(unread) {
+            assert_says(&from_env(&[(key, "1")]), &[key, "no such variable"]);
+        }
+        let of_services = [
+            "PINPOOL_DEMO_SERVICE_PORT", "PINPOOL_PORT", "PINPOOL_SERVICE_HOST", "PINPOOL_PORT_80_TCP_ADDR", "PINPOOL_NAME",
+            "PINPOOL_LIMIT_SERVICE_HOST", "PINPOOL_LIMIT_PORT", "PINPOOL_ENV_LIMIT", "PINPOOL_ENV_PINPOOL_LIMIT",
+        ];
+        assert_eq!(from_env(&of_services.map(|key| (key, "80"))), "None None None");
     }
 
     #[needs(Nothing)]
@@ -79,6 +92,44 @@ tests! {
         assert_says(&classes, &["1.00 KiB         2         0     2.00 KiB"]);
         drop(pool.lease::<u8>(MIB).unwrap());
         assert_eq!(pool.stats().cache_hits, 3, "reading the figures emptied a cache");
+    }
+
+    #[needs(Driver)]
+    fn an_error_converts_to_an_io_error_and_back() {
+        use std::io::{self, ErrorKind};
+        let (pool, stream) = setup(MIB);
+        let empty = tempfile::tempfile().unwrap();
+        let short = pool.upload_file(&empty, 0..1, &mut zeros(&stream, 1), &stream).unwrap_err();
+        let odd = filled(&pool, 1, MIB - 1).cast::<u16>().unwrap_err();
+        let errors = [
+            (short, ErrorKind::UnexpectedEof),
+            (pool.lease::<u8>(1).unwrap_err(), ErrorKind::OutOfMemory),
+            (pool.lease_timeout::<u8>(1, Duration::ZERO).unwrap_err(), ErrorKind::TimedOut),
+            (pinpool::context(999).unwrap_err(), ErrorKind::NotFound),
+            (odd, ErrorKind::InvalidInput),
+        ];
+        for (error, kind) in errors {
+            let (message, error) = (error.to_string(), io::Error::from(error));
+            assert_eq!((error.kind(), error.to_string()), (kind, message));
+            let lease = error.downcast::<Error>().unwrap().take_buffer::<Lease<u8>>();
+            assert_eq!(lease.is_some(), kind == ErrorKind::InvalidInput);
+        }
+    }
+
+    #[needs(Nothing)]
+    fn the_sizing_formula_for_a_loader_holds_for_any_batch() {
+        let sizes = (1..70 * KIB).step_by(61).chain((70 * KIB..3 * MIB).step_by(99_991));
+        let mut rng = fastrand::Rng::with_seed(1);
+        for (batch, workers) in sizes.flat_map(|batch| [1, 3, 8, 40].map(|workers| (batch, workers))) {
+            // As in docs/tuning.md.
+            let pool = reserved(2 * workers * (batch + batch / 16).next_multiple_of(4 * KIB));
+            let mut held = Vec::new();
+            for _ in 0..3 {
+                let lease = || pool.try_lease::<u8>(batch).unwrap_or_else(|error| panic!("{workers} workers: {error}"));
+                held.resize_with(2 * workers, lease);
+                held.retain(|_| rng.bool());
+            }
+        }
     }
 
     #[needs(Nothing)]
