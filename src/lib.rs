@@ -8,6 +8,7 @@
 
 // The layers, from the top down. Each imports only from those below it, and from the last row.
 mod staging;
+mod unwind;
 
 mod device;
 mod registered;

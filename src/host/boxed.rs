@@ -7,7 +7,7 @@ use std::{
 };
 
 use bytemuck::Pod;
-use cudarc::driver::{CudaContext, CudaStream, DevicePtr};
+use cudarc::driver::{CudaContext, CudaStream, DevicePtr, HostSlice, SyncOnDrop};
 
 use super::{Lease, Pool};
 use crate::{
@@ -17,6 +17,8 @@ use crate::{
 };
 
 /// One pinned value from a [`Pool`]. It derefs to `T`, and copies as a [`Lease`] of one element.
+///
+/// Pass cudarc's own copies the box itself, never a slice or an array inside it: see [`Lease`].
 pub struct LeaseBox<T: Pod>(Lease<T>);
 
 impl Pool {
@@ -61,6 +63,45 @@ impl<T: Pod> LeaseBox<T> {
         let mut lease = Lease::reclaim(pointer.addr(), 1)?;
         lease.truncate(1);
         Ok(LeaseBox(lease))
+    }
+}
+
+/// These keep `len` and `is_empty` the array's own, even where [`HostSlice`] is imported.
+impl<T, const N: usize> LeaseBox<[T; N]>
+where
+    [T; N]: Pod,
+{
+    /// The length of the array in the box.
+    pub fn len(&self) -> usize {
+        N
+    }
+
+    /// Whether the array in the box has no elements.
+    pub fn is_empty(&self) -> bool {
+        N == 0
+    }
+}
+
+/// To cudarc the box is a slice of one `T`. The stream is synchronised when the copy returns.
+///
+/// Where this trait is imported, write `(*value).len()` to call a `len` method of your own `T`.
+impl<T: Pod> HostSlice<T> for LeaseBox<T> {
+    fn len(&self) -> usize {
+        1
+    }
+
+    unsafe fn stream_synced_slice<'a>(
+        &'a self,
+        stream: &'a CudaStream,
+    ) -> (&'a [T], SyncOnDrop<'a>) {
+        (&self.0, SyncOnDrop::sync_stream(stream))
+    }
+
+    unsafe fn stream_synced_mut_slice<'a>(
+        &'a mut self,
+        stream: &'a CudaStream,
+    ) -> (&'a mut [T], SyncOnDrop<'a>) {
+        (&mut self.0, SyncOnDrop::sync_stream(stream))
     }
 }
 

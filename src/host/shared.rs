@@ -3,7 +3,7 @@
 use std::{fmt, ops::Deref, sync::Arc};
 
 use bytemuck::Pod;
-use cudarc::driver::CudaContext;
+use cudarc::driver::{CudaContext, CudaStream, HostSlice, SyncOnDrop};
 use parking_lot::Mutex;
 
 use super::Lease;
@@ -18,6 +18,8 @@ use crate::{
 ///
 /// The block goes back when the last clone has been dropped and the last copy has ended. Until the
 /// last clone is gone, statistics count it as leased.
+///
+/// Pass cudarc's own uploads the whole `&shared`, never a bare slice of it: see [`Lease`].
 pub struct SharedLease<T: Pod>(Arc<Inner<T>>);
 
 struct Inner<T: Pod> {
@@ -113,6 +115,32 @@ impl<T: Pod> Deref for SharedLease<T> {
 
     fn deref(&self) -> &[T] {
         self.lease()
+    }
+}
+
+/// For cudarc's copies to the device. The stream is synchronised when the copy returns.
+///
+/// The trait also lets `memcpy_dtoh` write, which sharing forbids. A program that
+/// tries, or that makes a `dyn HostSlice` of this, does not build. `cargo check` does not see that.
+impl<T: Pod> HostSlice<T> for SharedLease<T> {
+    fn len(&self) -> usize {
+        <[T]>::len(self)
+    }
+
+    unsafe fn stream_synced_slice<'a>(
+        &'a self,
+        stream: &'a CudaStream,
+    ) -> (&'a [T], SyncOnDrop<'a>) {
+        (self, SyncOnDrop::sync_stream(stream))
+    }
+
+    unsafe fn stream_synced_mut_slice<'a>(
+        &'a mut self,
+        _: &'a CudaStream,
+    ) -> (&'a mut [T], SyncOnDrop<'a>) {
+        // No type is that large. Naming `T` puts off the failure until a program uses this method.
+        const { assert!(size_of::<T>() == usize::MAX, "a `SharedLease` is read-only; use a `Lease`") };
+        unreachable!("no program that calls this can be built")
     }
 }
 

@@ -12,7 +12,7 @@ use std::{
 };
 
 use bytemuck::Pod;
-use cudarc::driver::CudaContext;
+use cudarc::driver::{CudaContext, CudaStream, HostSlice, SyncOnDrop};
 pub use registration::RegisterFlags;
 use registration::Registration;
 
@@ -36,6 +36,16 @@ pub enum ReadOnly {}
 /// Registering and unregistering stall the process as growing a pool does, so this suits memory
 /// that is copied many times. Dropping it, or an [`InFlight`](crate::InFlight) that holds it, waits
 /// for its copy. Forgetting it leaks the memory, still registered.
+///
+/// Pass cudarc's own copies the whole `&registered`, never a bare slice of it: see
+/// [`Lease`](crate::Lease).
+///
+/// # Forks
+///
+/// On Linux before 5.9, a fork makes registered private memory, such as a `Vec`, copy-on-write.
+/// The parent's next write then moves it to a new page while the GPU keeps the old one, so later
+/// copies move stale bytes, with no error. On such a kernel, register after the last fork, or use
+/// a pool's leases, which are not affected.
 ///
 /// ```no_run
 /// use pinpool::{RegisterFlags, Registered};
@@ -259,6 +269,53 @@ impl<T: Pod> DerefMut for Registered<T> {
     fn deref_mut(&mut self) -> &mut [T] {
         // SAFETY: as for `deref`; the memory is writable, and this is borrowed exclusively.
         unsafe { slice::from_raw_parts_mut(self.start(), self.len) }
+    }
+}
+
+/// The stream is synchronised when cudarc's copy returns, so the memory is safe to use at once.
+impl<T: Pod> HostSlice<T> for Registered<T> {
+    fn len(&self) -> usize {
+        self.len
+    }
+
+    unsafe fn stream_synced_slice<'a>(
+        &'a self,
+        stream: &'a CudaStream,
+    ) -> (&'a [T], SyncOnDrop<'a>) {
+        (self, SyncOnDrop::sync_stream(stream))
+    }
+
+    unsafe fn stream_synced_mut_slice<'a>(
+        &'a mut self,
+        stream: &'a CudaStream,
+    ) -> (&'a mut [T], SyncOnDrop<'a>) {
+        (self, SyncOnDrop::sync_stream(stream))
+    }
+}
+
+/// For cudarc's copies to the device. The stream is synchronised when the copy returns.
+///
+/// The trait also lets `memcpy_dtoh` write, which [`ReadOnly`] forbids. A program that
+/// tries, or that makes a `dyn HostSlice` of this, does not build. `cargo check` does not see that.
+impl<T: Pod> HostSlice<T> for Registered<T, ReadOnly> {
+    fn len(&self) -> usize {
+        <[T]>::len(self)
+    }
+
+    unsafe fn stream_synced_slice<'a>(
+        &'a self,
+        stream: &'a CudaStream,
+    ) -> (&'a [T], SyncOnDrop<'a>) {
+        (self, SyncOnDrop::sync_stream(stream))
+    }
+
+    unsafe fn stream_synced_mut_slice<'a>(
+        &'a mut self,
+        _: &'a CudaStream,
+    ) -> (&'a mut [T], SyncOnDrop<'a>) {
+        // No type is that large. Naming `T` puts off the failure until a program uses this method.
+        const { assert!(size_of::<T>() == usize::MAX, "read-only memory; use `Registered::new`") };
+        unreachable!("no program that calls this can be built")
     }
 }
 

@@ -33,6 +33,50 @@ tests! {
         assert_eq!(format!("{lease:?}"), format!("Lease {{ ptr: {:p}, len: 3 }}", lease.as_ptr()));
     }
 
+    #[needs(Nothing)]
+    fn pools_and_buffers_may_cross_a_caught_panic() {
+        use std::panic::{self, RefUnwindSafe, UnwindSafe};
+        fn unwind_safe<T: UnwindSafe + RefUnwindSafe>() {}
+        unwind_safe::<(Pool, Lease<f32>, LeaseBox<f32>, SharedLease<f32>, Registered<f32>, Registered<f32, ReadOnly>)>();
+        unwind_safe::<(InFlight<Lease<f32>>, DevicePool, DeviceLease<f32>, DeviceView<f32>, DeviceViewMut<f32>, PendingSlice<f32>)>();
+
+        let pool = unpinned(MIB);
+        let panicked = panic::catch_unwind(|| {
+            let _all = filled(&pool, 1, MIB);
+            panic::resume_unwind(Box::new(()));
+        });
+        assert!(panicked.is_err());
+        assert_eq!(pool.try_lease::<u8>(MIB).unwrap().len(), MIB);
+    }
+
+    #[needs(Driver)]
+    fn cudarcs_own_copies_of_every_buffer_end_before_they_return() {
+        use cudarc::driver::HostSlice;
+        let (pool, stream) = setup(MIB);
+        let (context, flags, mut slice) = (stream.context(), RegisterFlags::empty(), zeros(&stream, 1));
+        let mut upload = |buffer: &(dyn Fn(&mut CudaSlice<u8>) + Sync), byte| {
+            Gate::shut(&stream).holds_back(|| buffer(&mut slice));
+            assert_eq!(read(&stream, &slice), [byte]);
+        };
+        let (shared, read_only) = (filled(&pool, 1, 1).into_shared(), Registered::read_only(context, vec![2_u8], flags).unwrap());
+        upload(&|slice| stream.memcpy_htod(&shared, slice).unwrap(), 1);
+        upload(&|slice| stream.memcpy_htod(&read_only, slice).unwrap(), 2);
+        drop(read_only);
+        let (mut boxed, mut registered) = (pool.lease_box(3_u8).unwrap(), Registered::new(context, vec![4_u8], flags).unwrap());
+        upload(&|slice| stream.memcpy_htod(&boxed, slice).unwrap(), 3);
+        upload(&|slice| stream.memcpy_htod(&registered, slice).unwrap(), 4);
+
+        let slice = on_device(&stream, &[5_u8]);
+        Gate::shut(&stream).holds_back(|| stream.memcpy_dtoh(&slice, &mut boxed).unwrap());
+        Gate::shut(&stream).holds_back(|| stream.memcpy_dtoh(&slice, &mut registered).unwrap());
+        assert_eq!((*boxed, registered[0]), (5, 5));
+
+        // The trait counts one value, and must not hide the length of an array in the box.
+        let array = pool.lease_box([0_u8; 3]).unwrap();
+        assert_eq!((HostSlice::len(&array), array.len()), (1, 3));
+        assert!(pool.lease_box([0_u8; 0]).unwrap().is_empty());
+    }
+
     #[needs(Driver)]
     fn a_truncated_lease_copies_only_what_is_left() {
         let (pool, stream) = setup(MIB);
