@@ -166,11 +166,23 @@ macro_rules! writable {
                 }
 
                 /// Queues setting every byte to `byte`.
+                ///
+                /// # Errors
+                ///
+                /// [`WrongContext`](crate::Error::WrongContext) or
+                /// [`Capturing`](crate::Error::Capturing), before anything is queued. In a graph
+                /// capture, use cudarc's `memset_zeros` or a kernel.
                 pub fn fill_bytes(&mut self, byte: u8, stream: &Arc<CudaStream>) -> Result<()> {
                     direct::fill(self, byte, stream)
                 }
 
                 /// Queues a copy of all of `src`, on the same device, to the start of this.
+                ///
+                /// # Errors
+                ///
+                /// [`TooShort`](crate::Error::TooShort), [`WrongContext`](crate::Error::WrongContext)
+                /// or [`Capturing`](crate::Error::Capturing), before anything is queued. In a graph
+                /// capture, use cudarc's `memcpy_dtod`.
                 pub fn copy_from<D: DevicePtr<T>>(&mut self, src: &D, stream: &Arc<CudaStream>) -> Result<()> {
                     direct::on_device(src, self, stream)
                 }

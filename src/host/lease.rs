@@ -28,13 +28,15 @@ use crate::{
 /// pool, and be dropped on any thread. A forked child must not touch a lease that it inherited.
 ///
 /// The block is aligned to `T`, to 64 bytes at least, to 256 bytes from 4 KiB up, and to 4 KiB
-/// when its length in bytes is a multiple of 4 KiB.
+/// when its length in bytes is a multiple of 4 KiB. That is the length that was leased:
+/// [`truncate`](Self::truncate) never moves a lease, so it gains no alignment.
 ///
 /// # With cudarc's own copies
 ///
 /// `stream.memcpy_htod(&lease, ..)` and `memcpy_dtoh` work, and wait for the stream. **Never pass
 /// them a bare slice** such as `&lease[..n]`: cudarc does not wait for slices, so on pinned memory
 /// it returns with the copy still running. Use [`upload_range`](Self::upload_range) instead.
+/// Nor use them on a stream that is capturing a graph, since their wait ruins the capture.
 pub struct Lease<T: Pod> {
     pub(super) claim: Claim,
     len: usize,
@@ -51,7 +53,8 @@ impl<T: Pod> Lease<T> {
         Lease { claim, len, element: PhantomData }
     }
 
-    /// Shortens the lease to at most `len` elements, as after a short read. It keeps its block.
+    /// Shortens the lease to at most `len` elements, as after a short read. It keeps its block,
+    /// and with it the alignment of the length that was leased, whatever the new length is.
     pub fn truncate(&mut self, len: usize) {
         self.len = self.len.min(len);
     }

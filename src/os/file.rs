@@ -7,6 +7,12 @@ use std::{fs::File, io, path::Path};
 /// This is `O_DIRECT`. It suits a file that is read once and is not cached yet. On systems other
 /// than Linux the file is opened in the ordinary way.
 ///
+/// The source of NVIDIA's drivers up to 535 marks pinned memory in a way that makes the kernel
+/// refuse direct reads into it. There, expect `upload_file` to fail with
+/// [`Error::File`](crate::Error::File) and "Bad address" (`EFAULT`). Open the file in the ordinary
+/// way, or use [`Source::HugePages`](crate::Source::HugePages), which the driver does not map.
+/// Direct reads have been tried only on driver 580, where they work with every source.
+///
 /// # Errors
 ///
 /// As [`File::open`]. A file system without direct reads gives `InvalidInput`.

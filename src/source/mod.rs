@@ -33,10 +33,12 @@ pub enum Source {
     #[default]
     AllocHost,
     /// Transparent huge pages, registered with the driver: the fastest to pin. Where huge pages
-    /// are off it still works, only slower.
+    /// are off it still works, only slower. The gain was measured with pages of 4 KiB. Do not count
+    /// on it where pages are 64 KiB, as on some ARM systems, whose huge pages are 512 MiB.
     HugePages,
-    /// Pinned pieces mapped into one range of addresses. Growing and trimming stall no one, and
-    /// free memory merges across pieces. It needs driver 12.2 or later.
+    /// Pinned pieces mapped into one range of addresses. Free memory merges across pieces. On
+    /// driver 580, growing and trimming were measured to stall no other thread, but CUDA does not
+    /// promise that. It needs a driver for CUDA 12.2 or later.
     Expandable,
     /// Unified memory, which migrates on demand or by
     /// [`Lease::prefetch_to_device`](crate::Lease::prefetch_to_device). It needs a device with

@@ -110,7 +110,10 @@ fn misaligned<T>(_: bytemuck::PodCastError) -> Error {
 }
 
 impl Lease<u8> {
-    /// One part of a packed batch. It fails if the lease was not laid out for it.
+    /// One part of a packed batch.
+    ///
+    /// It fails only if the part is out of bounds or misaligned. A lease does not remember its
+    /// layout, so a part from another [`Packer`] gives whatever bytes lie at its place.
     pub fn part<T: Pod>(&self, part: Part<T>) -> Result<&[T]> {
         let bytes = flight::resolve(part.bytes(), self.len())?;
         bytemuck::try_cast_slice(&self[bytes]).map_err(misaligned::<T>)
@@ -124,7 +127,8 @@ impl Lease<u8> {
 }
 
 impl DeviceLease<u8> {
-    /// One part of an uploaded packed batch. It fails if the lease was not laid out for it.
+    /// One part of an uploaded packed batch. As with [`Lease::part`], only the part's bounds and
+    /// alignment are checked.
     pub fn part<T: Pod>(&self, part: Part<T>) -> Result<DeviceView<'_, T>> {
         self.slice(part.bytes())?.cast()
     }
