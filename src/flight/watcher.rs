@@ -1,9 +1,17 @@
 //! The one thread that wakes awaited copies. It starts when one is first awaited, and ends when
 //! none has been for a moment. It holds no pool, stream or buffer.
+//!
+//! Wakers are user code. One that panics is contained. One that blocks keeps the thread that called
+//! it, and a standby thread, which otherwise only sleeps, takes over the watch.
 
 use std::{
+    collections::VecDeque,
     io,
-    sync::{Arc, Weak},
+    sync::{
+        Arc, Weak,
+        atomic::{AtomicU64, Ordering::SeqCst},
+        mpsc::{self, RecvTimeoutError},
+    },
     task::Waker,
     thread,
     time::Duration,
@@ -14,11 +22,14 @@ use parking_lot::{Condvar, Mutex};
 use super::{Marker, Probe, Queues, marker::Position};
 use crate::{
     driver::{Event, Fault},
-    os::backoff::Backoff,
+    os::{backoff::Backoff, wake},
 };
 
 /// Starting a thread takes 50 us, which is nothing beside this.
 const LINGER: Duration = Duration::from_millis(250);
+/// A waker that has not returned after this long is taken to be blocked. It is far longer than a
+/// busy machine leaves a thread unscheduled.
+const PATIENCE: Duration = Duration::from_millis(500);
 
 /// `None` while the thread is not running.
 static ARRIVALS: Mutex<Option<Vec<Watch>>> = Mutex::new(None);
@@ -34,21 +45,35 @@ struct Watch {
     waker: Arc<Mutex<Option<Waker>>>,
 }
 
+/// All that the standby needs in order to take over. No lock is held while a waker runs.
+#[derive(Default)]
+struct Duty {
+    queues: Mutex<Queues<Watch>>,
+    due: Mutex<VecDeque<Waker>>,
+    /// Rises before and after each wake, so it is odd during one. Whichever thread makes it even
+    /// again has the watch.
+    turn: AtomicU64,
+}
+
 impl Interest {
     /// Has `waker` woken once the marker has been reached, or has failed.
     pub(super) fn register(&self, marker: &Marker, waker: &Waker) -> io::Result<()> {
         let waker = waker.clone();
         let earlier = self.0.lock().replace(waker);
-        if earlier.is_some() {
+        if let Some(earlier) = earlier {
+            wake::discard(earlier);
             return Ok(());
         }
         let mut arrivals = ARRIVALS.lock();
         if arrivals.is_none()
-            && let Err(error) = thread::Builder::new().name("pinpool-watcher".into()).spawn(watch)
+            && let Err(error) = thread::Builder::new()
+                .name("pinpool-watcher".into())
+                .spawn(|| watch(&Arc::default()))
         {
             // Left there, it would tell the next poll that the copy is being watched.
             let waker = self.0.lock().take();
-            drop((arrivals, waker));
+            drop(arrivals);
+            waker.into_iter().for_each(wake::discard);
             return Err(error);
         }
         let (event, waker) = (Arc::downgrade(&marker.event), Arc::clone(&self.0));
@@ -61,7 +86,7 @@ impl Interest {
 impl Drop for Interest {
     fn drop(&mut self) {
         let waker = self.0.lock().take();
-        drop(waker);
+        waker.into_iter().for_each(wake::discard);
     }
 }
 
@@ -80,9 +105,10 @@ impl Probe for Watch {
     }
 }
 
-fn watch() {
-    let (mut queues, mut backoff) = (Queues::<Watch>::default(), Backoff::new());
-    loop {
+fn watch(duty: &Arc<Duty>) {
+    let (_standby, mut backoff) = (start_standby(Arc::clone(duty)), Backoff::new());
+    while wake_due(duty) {
+        let mut queues = duty.queues.lock();
         let mut arrivals = ARRIVALS.lock();
         if arrivals.as_ref().is_some_and(Vec::is_empty) {
             let idle = queues.streams() == 0;
@@ -100,7 +126,36 @@ fn watch() {
             backoff = Backoff::new();
             // The task asks the driver itself, so it sees any fault and survives a false alarm.
             let waker = watch.waker.lock().take();
-            waker.into_iter().for_each(Waker::wake);
+            duty.due.lock().extend(waker);
         });
     }
+}
+
+/// Wakes the tasks whose copies have ended. Returns false if the standby has taken over meanwhile.
+fn wake_due(duty: &Duty) -> bool {
+    loop {
+        let Some(waker) = duty.due.lock().pop_front() else { return true };
+        let turn = duty.turn.fetch_add(1, SeqCst) + 1;
+        wake::wake(waker);
+        if duty.turn.compare_exchange(turn, turn + 1, SeqCst, SeqCst).is_err() {
+            return false;
+        }
+    }
+}
+
+/// Starts the standby, which ends when the result drops. If it cannot start, the watch goes on
+/// without one.
+fn start_standby(duty: Arc<Duty>) -> mpsc::Sender<()> {
+    let (watching, ended) = mpsc::channel();
+    let stand_by = move || {
+        let mut seen = 0;
+        while ended.recv_timeout(PATIENCE) == Err(RecvTimeoutError::Timeout) {
+            if seen % 2 == 1 && duty.turn.compare_exchange(seen, seen + 1, SeqCst, SeqCst).is_ok() {
+                return watch(&duty);
+            }
+            seen = duty.turn.load(SeqCst);
+        }
+    };
+    _ = thread::Builder::new().name("pinpool-standby".into()).spawn(stand_by);
+    watching
 }

@@ -8,3 +8,4 @@ pub(crate) mod fork;
 pub(crate) mod memory;
 pub(crate) mod numa;
 pub(crate) mod threads;
+pub(crate) mod wake;

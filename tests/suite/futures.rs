@@ -1,8 +1,12 @@
 //! Copies and leases as futures.
 
 use std::{
+    panic,
     pin::Pin,
-    sync::atomic::{AtomicUsize, Ordering::SeqCst},
+    sync::{
+        Barrier,
+        atomic::{AtomicUsize, Ordering::SeqCst},
+    },
     task::{Context, Poll, Wake, Waker},
 };
 
@@ -14,7 +18,75 @@ fn threads_named(name: &str) -> usize {
     names.filter(|found| found.trim() == name).count()
 }
 
+/// Awaits one copy with `waker` and a later one with an ordinary task, which must still be woken.
+fn a_later_task_is_woken_despite(waker: Waker) {
+    let (pool, stream) = setup(MIB);
+    let (mut slice, task) = (zeros(&stream, 100), Arc::new(Wakes::default()));
+    let gate = Gate::shut(&stream);
+    let mut copies =
+        [1, 2].map(|byte| filled(&pool, byte, 100).upload(&mut slice, &stream).unwrap());
+    assert!(Pin::new(&mut copies[0]).poll(&mut Context::from_waker(&waker)).is_pending());
+    drop(waker);
+    assert!(task.poll(&mut copies[1]).is_pending());
+    gate.open();
+    eventually("the wake", || task.count() == 1);
+}
+
+/// A waker, or a panic's payload, that panics when it is dropped.
+struct Bomb;
+
+impl Wake for Bomb {
+    fn wake(self: Arc<Self>) {}
+}
+
+impl Drop for Bomb {
+    fn drop(&mut self) {
+        // Unlike `panic!`, this prints nothing.
+        panic::resume_unwind(Box::new(()));
+    }
+}
+
 tests! {
+    #[needs(Driver)]
+    fn a_waker_that_panics_loses_only_its_own_task() {
+        struct Panics;
+        impl Wake for Panics {
+            fn wake(self: Arc<Self>) {
+                panic::resume_unwind(Box::new(Bomb));
+            }
+        }
+        a_later_task_is_woken_despite(Arc::new(Panics).into());
+        a_later_task_is_woken_despite(Arc::new(Bomb).into());
+    }
+
+    #[needs(Driver)]
+    fn a_waker_that_blocks_loses_only_its_own_task() {
+        struct Blocks(Barrier);
+        impl Wake for Blocks {
+            fn wake(self: Arc<Self>) {
+                self.0.wait();
+            }
+        }
+        let blocks = Arc::new(Blocks(Barrier::new(2)));
+        a_later_task_is_woken_despite(Arc::clone(&blocks).into());
+        blocks.0.wait();
+        if cfg!(target_os = "linux") {
+            eventually("both threads end", || threads_named("pinpool-watcher") + threads_named("pinpool-standby") == 0);
+        }
+    }
+
+    #[needs(Driver)]
+    fn a_waker_that_panics_as_its_copy_is_dropped_frees_no_block_early() {
+        let (pool, stream) = setup(MIB);
+        let mut slice = zeros(&stream, MIB);
+        let gate = Gate::shut(&stream);
+        let mut copy = filled(&pool, 1, MIB).upload(&mut slice, &stream).unwrap();
+        assert!(Pin::new(&mut copy).poll(&mut Context::from_waker(&Arc::new(Bomb).into())).is_pending());
+        drop(copy);
+        refused!(pool.try_lease::<u8>(MIB), Error::Exhausted { .. });
+        gate.open();
+    }
+
     #[needs(Driver)]
     fn ten_thousand_copies_complete_on_one_thread_while_a_timer_runs() {
         let (pool, stream) = setup(8 * MIB);
