@@ -1,16 +1,18 @@
 //! Device leases and the three-stream pipeline, beside the driver's pool and a hand-written one.
 
-use std::{collections::VecDeque, hint::black_box, ptr};
+use std::{collections::VecDeque, hint::black_box, ptr, sync::Arc};
 
 use anyhow::Result;
 use pinpool::{
     DevicePool, KIB, MIB,
-    cudarc::driver::{CudaEvent, CudaSlice, DevicePtr, LaunchConfig, PushKernelArg, result, sys},
+    cudarc::driver::{
+        CudaEvent, CudaSlice, CudaStream, DevicePtr, LaunchConfig, PushKernelArg, result, sys,
+    },
 };
 
 use crate::{
     Gpu, common,
-    report::{Per, race, row, sample},
+    report::{Per, ns_each, race, row, sample},
     stages::{ADD, DEPTH, SCALE, Stages},
 };
 
@@ -51,6 +53,45 @@ fn leases(gpu: &Gpu) -> Result<()> {
             });
         }
     }
+    Ok(())
+}
+
+/// The bytes in use on the C heap, which holds the driver's objects as well as Rust's.
+fn heap() -> f64 {
+    #[cfg(all(target_os = "linux", target_env = "gnu"))]
+    {
+        // SAFETY: it only reads the allocator's counters.
+        let counts = unsafe { libc::mallinfo2() };
+        (counts.uordblks + counts.hblkhd) as f64
+    }
+    #[cfg(not(all(target_os = "linux", target_env = "gnu")))]
+    f64::NAN
+}
+
+/// Each use is on a new stream, whose making and dropping are in the figures.
+fn short_lived_streams(gpu: &Gpu) -> Result<()> {
+    const STREAMS: usize = 10_000;
+    let (device, home) = (DevicePool::new(gpu)?, gpu.new_stream()?);
+    let shared = device.lease_zeroed::<u8>(256, &home)?;
+    let measure = |name: &str, work: &dyn Fn(&Arc<CudaStream>)| {
+        let batch =
+            || ns_each(STREAMS, || (0..STREAMS).for_each(|_| work(&gpu.new_stream().unwrap())));
+        let (first, before) = (batch(), heap());
+        let [_, last] = [batch(), batch()];
+        row(&format!("streams/{name}/first"), "ns", [first]);
+        row(&format!("streams/{name}/last"), "ns", [last]);
+        row(
+            &format!("streams/{name}/heap"),
+            "B/stream",
+            [(heap() - before) / (2 * STREAMS) as f64],
+        );
+    };
+    measure("unused", &|_| ());
+    measure("read_on", &|stream| drop(shared.read_on(stream).unwrap()));
+    measure("device_ptr", &|stream| drop(shared.device_ptr(stream)));
+    measure("lease", &|stream| {
+        drop(device.lease::<u8>(256, stream).unwrap().write_on(stream).unwrap())
+    });
     Ok(())
 }
 
@@ -138,5 +179,6 @@ fn pipeline(gpu: &Gpu) -> Result<()> {
 
 pub fn run(gpu: &Gpu) -> Result<()> {
     leases(gpu)?;
+    short_lived_streams(gpu)?;
     pipeline(gpu)
 }

@@ -70,7 +70,7 @@ impl DeviceBuilder {
         let tier = Device::new(&pending, &recorder);
         let chunks = DeviceChunks { pool, pending, recorder: Arc::clone(&recorder) };
         let pool =
-            DevicePool::around(Owner { core: Core::new(Box::new(chunks), limits, tier), recorder });
+            DevicePool::around(Owner::new(Core::new(Box::new(chunks), limits, tier), recorder));
         pool.core().start(limits.reserve)?;
         Ok(pool)
     }

@@ -2,6 +2,7 @@
 
 use std::{
     mem::{self, ManuallyDrop},
+    ptr,
     sync::Arc,
 };
 
@@ -11,18 +12,38 @@ use parking_lot::Mutex;
 use super::{
     Core,
     fence::Recorder,
-    tier::Idle,
+    recent::FEW,
+    tier::{Idle, lifetime_of},
     uses::{Access, Retired, Uses},
 };
 use crate::{
     carve::Block,
     driver::{Kept, StreamId},
+    flight::direct::Reading,
 };
 
 /// Ends the pool when the last handle and lease are gone.
 pub(super) struct Owner {
     pub(super) core: Arc<Core>,
     pub(super) recorder: Arc<Recorder>,
+    /// Copies from cudarc's slices into leases, and how many were left when they were last pruned.
+    readings: Mutex<(Vec<Reading>, usize)>,
+}
+
+impl Owner {
+    pub(super) fn new(core: Arc<Core>, recorder: Arc<Recorder>) -> Owner {
+        Owner { core, recorder, readings: Mutex::default() }
+    }
+
+    /// Keeps `reading` until its copy has ended. The pool's own end waits for all such copies.
+    pub(super) fn keep(&self, reading: Reading) {
+        let (readings, kept) = &mut *self.readings.lock();
+        if readings.len() > FEW.max(2 * *kept) {
+            readings.retain(|reading| !reading.is_done());
+            *kept = readings.len();
+        }
+        readings.push(reading);
+    }
 }
 
 impl Drop for Owner {
@@ -59,7 +80,7 @@ impl Claim {
     /// Begins a use on behalf of cudarc's `DevicePtr` and `DevicePtrMut`, which cannot fail. An
     /// error is parked in the stream's context instead, as cudarc does with its own.
     pub(super) fn guard<'a>(&'a self, stream: &'a CudaStream, access: Access) -> SyncOnDrop<'a> {
-        let Owner { core, recorder } = self.owner();
+        let Owner { core, recorder, .. } = self.owner();
         let park = |code| {
             stream.context().record_err::<()>(Err(DriverError(code)));
             SyncOnDrop::Sync(None)
@@ -69,9 +90,13 @@ impl Claim {
         }
         let mut uses = self.uses.lock();
         uses.expect_guard(recorder);
-        match uses.begin(recorder, stream, access).map(|fence| fence.map(Arc::as_ptr)) {
-            // SAFETY: `uses` keeps the fence for as long as the lease is borrowed.
-            Ok(Some(fence)) => unsafe { &*fence }.guard(stream),
+        match uses.begin(recorder, stream, access).map(|fence| fence.map(|fence| fence.stream)) {
+            Ok(Some(id)) => {
+                let fence = ptr::from_ref(uses.own.lend(access, id));
+                // SAFETY: the fence is on the heap, and a lent one is kept until the guard is known
+                // to be gone: it was handed back, or its borrow of the lease or the stream ended.
+                unsafe { &*fence }.guard(stream)
+            }
             Ok(None) if matches!(StreamId::unless_capturing(stream), Ok(None)) => {
                 SyncOnDrop::Sync(None)
             }
@@ -91,7 +116,7 @@ impl Drop for Claim {
     fn drop(&mut self) {
         // SAFETY: the field is not used again.
         let mut uses = unsafe { ManuallyDrop::take(self.uses.get_mut()) };
-        let Owner { core, recorder } = self.owner();
+        let Owner { core, recorder, .. } = self.owner();
         if core.process.forked() {
             return mem::forget(uses);
         }
@@ -99,7 +124,8 @@ impl Drop for Claim {
         uses.end(recorder, &self.stream, self.home);
         let mut shard = core.tier.shard(self.home);
         shard.rounding -= self.rounding;
-        if let Some(idle) = core.cache(&mut shard, self.home, Idle { block, uses }) {
+        let lifetime = || lifetime_of(&self.stream);
+        if let Some(idle) = core.cache(&mut shard, self.home, lifetime, Idle { block, uses }) {
             drop(shard);
             core.uncache(vec![idle], None);
         }

@@ -9,7 +9,11 @@ use crossbeam::queue::SegQueue;
 use cudarc::driver::{CudaContext, CudaEvent, CudaStream, SyncOnDrop};
 use parking_lot::Mutex;
 
-use crate::driver::{self, EventRef, Fault, Kept, Scope, StreamId};
+use super::alias;
+use crate::{
+    driver::{self, EventRef, Fault, Kept, Scope, StreamId},
+    flight::Guards,
+};
 
 /// A second cudarc object for the pool's context.
 ///
@@ -23,11 +27,13 @@ pub(super) struct Recorder {
     spare: SegQueue<CudaEvent>,
     /// How many errors have been found parked in the twin, and the latest.
     failures: Mutex<(u32, Option<Fault>)>,
+    /// Whether a guard records on a stream with no alias even if that stream is not tracked.
+    always_records: bool,
     pub(super) context: Kept<CudaContext>,
 }
 
 /// Only a primary context counts its owners. The twin of any other would destroy it.
-fn dissolve(twin: Arc<CudaContext>) {
+pub(super) fn dissolve(twin: Arc<CudaContext>) {
     if !twin.is_primary() {
         mem::forget(Arc::try_unwrap(twin));
     }
@@ -51,17 +57,19 @@ impl Recorder {
             twin.enable_event_tracking();
             stream
         };
-        match stream {
-            Ok(stream) => Ok(Arc::new(Recorder {
+        let stream = stream.map_err(|error| Fault::of("cuStreamCreate", error));
+        match stream.and_then(|stream| Ok((alias::always_records(&twin, &stream)?, stream))) {
+            Ok((always_records, stream)) => Ok(Arc::new(Recorder {
                 twin: ManuallyDrop::new(twin),
                 stream: ManuallyDrop::new(stream),
                 spare: SegQueue::new(),
                 failures: Mutex::default(),
+                always_records,
                 context: Kept::new(context),
             })),
-            Err(error) => {
+            Err(fault) => {
                 dissolve(twin);
-                Err(Fault::of("cuStreamCreate", error))
+                Err(fault)
             }
         }
     }
@@ -99,7 +107,7 @@ impl Recorder {
         };
         // SAFETY: the stream is of this context. The alias is used only in `Fence::guard`, while
         // the caller borrows a stream with this handle.
-        let alias = unsafe { self.twin.wrap_borrowed_stream(stream.cu_stream()) };
+        let alias = unsafe { alias::of(&self.twin, stream) };
         let (event, recorder) = (ManuallyDrop::new(event), Arc::clone(self));
         Ok(Arc::new(Fence { event, stream: id, alias, recorder }))
     }
@@ -135,13 +143,17 @@ pub(super) struct Fence {
     event: ManuallyDrop<CudaEvent>,
     pub(super) stream: StreamId,
     /// That stream, as the twin's. It is declared before the recorder so as to drop first.
-    alias: Arc<CudaStream>,
+    alias: Option<Arc<CudaStream>>,
     recorder: Arc<Recorder>,
 }
 
 impl Fence {
     pub(super) fn event(&self) -> EventRef<'_> {
         EventRef::from(&*self.event)
+    }
+
+    pub(super) fn cudarc_event(&self) -> &CudaEvent {
+        &self.event
     }
 
     /// Whether the work has ended. If the driver cannot say, it has not.
@@ -151,8 +163,18 @@ impl Fence {
     }
 
     /// A guard that records this fence when dropped. `stream` is the fence's own.
-    pub(super) fn guard<'a>(&'a self, _stream: &'a CudaStream) -> SyncOnDrop<'a> {
-        SyncOnDrop::Record(Some((&self.event, &self.alias)))
+    pub(super) fn guard<'a>(&'a self, stream: &'a CudaStream) -> SyncOnDrop<'a> {
+        let will_record = self.alias.is_some()
+            || self.recorder.always_records
+            || stream.context().is_managing_stream_synchronization()
+            || Guards::are_for_the_pool();
+        match will_record {
+            true => {
+                SyncOnDrop::Record(Some((&self.event, self.alias.as_deref().unwrap_or(stream))))
+            }
+            // Only cudarc 0.19.9 comes here. Work that has ended needs no fence.
+            false => SyncOnDrop::sync_stream(stream),
+        }
     }
 }
 

@@ -48,7 +48,7 @@ impl<T: Pod> DeviceLease<T> {
 
     pub(super) fn span_mut(&mut self) -> Span<'_> {
         if !self.claim.owner().core.process.forked() {
-            self.claim.uses.get_mut().tidy();
+            self.claim.uses.get_mut().own.unshare();
         }
         self.span()
     }

@@ -5,6 +5,7 @@
 //! the next lease of those bytes inherits them. Which block goes to which stream is thus only a
 //! matter of speed.
 
+mod alias;
 #[cfg(feature = "ndarray")]
 mod array;
 mod builder;
@@ -15,6 +16,7 @@ mod handoff;
 mod kernel;
 mod lease;
 mod pool;
+mod recent;
 mod tier;
 mod uses;
 mod view;

@@ -240,6 +240,7 @@ impl DevicePool {
     #[cold]
     fn take_free(&self, class: Class, stream: StreamId) -> Option<Block> {
         let core = self.core();
+        core.evict_ended(stream);
         let block = core.lock().take(class);
         block.or_else(|| {
             core.sweep(Some(stream));

@@ -3,12 +3,14 @@
 #![forbid(unsafe_code)]
 
 use std::{
+    any::Any,
     collections::{BTreeMap, VecDeque},
     mem,
     sync::{Arc, Weak, atomic::Ordering::Relaxed},
 };
 
 use crossbeam::utils::CachePadded;
+use cudarc::driver::CudaStream;
 use parking_lot::{Mutex, MutexGuard};
 
 use super::{
@@ -21,7 +23,7 @@ use crate::{
     ClassStats, Stats,
     carve::{Block, Class},
     central::{CLOSED, State, Tier},
-    driver::StreamId,
+    driver::{StreamId, stream},
 };
 
 /// Streams share this many locks. Ids count up, so streams made together never share one.
@@ -30,6 +32,21 @@ pub(super) const SHARDS: usize = 67;
 /// class in other streams' use. That is enough to overlap an upload, a kernel and a download,
 /// and it bounds the memory of a loop that runs far ahead of the GPU.
 const OVERLAP: usize = 3;
+
+/// A shard keeps this many bins without asking whether their streams still exist.
+const FEW_BINS: usize = 4;
+
+/// Something that ends about when a stream does. It only guides the cache, and may be wrong.
+type Lifetime = Weak<dyn Any + Send + Sync>;
+
+#[cold]
+pub(super) fn lifetime_of(stream: &Arc<CudaStream>) -> Lifetime {
+    thread_local!(static THREAD: Arc<()> = Arc::new(()));
+    match stream::is_per_thread(stream) {
+        true => THREAD.try_with(Arc::downgrade).unwrap_or_default(),
+        false => Arc::<CudaStream>::downgrade(stream),
+    }
+}
 
 pub(super) fn shard_of(stream: StreamId) -> usize {
     (stream.key % SHARDS as u64) as usize
@@ -42,17 +59,23 @@ pub(super) struct Idle {
     pub(super) uses: Box<Uses>,
 }
 
-#[derive(Default)]
 struct Bin {
+    stream: Lifetime,
     /// Used only on their own stream, which can have them again at once.
     ready: Vec<Idle>,
     /// Used on other streams too, oldest first.
     strayed: VecDeque<Idle>,
 }
 
+/// Bins by their stream's key and their class.
+type Bins = BTreeMap<(u64, Class), Bin>;
+
 #[derive(Default)]
 pub(super) struct Shard {
-    bins: BTreeMap<(u64, Class), Bin>,
+    bins: Bins,
+    /// How many bins the last eviction left. The next waits for twice as many, so that each new
+    /// bin pays for a constant share of it.
+    kept: usize,
     cached: usize,
     hits: u64,
     pub(super) rounding: usize,
@@ -119,12 +142,22 @@ impl Core {
     /// Caches a block for the stream it was leased on. It is handed back if it is retired, or if
     /// requests are queued: whoever closes the gate locks each shard afterwards, so sees the rest.
     #[inline]
-    pub(super) fn cache(&self, shard: &mut Shard, home: StreamId, idle: Idle) -> Option<Idle> {
+    pub(super) fn cache(
+        &self,
+        shard: &mut Shard,
+        home: StreamId,
+        lifetime: impl FnOnce() -> Lifetime,
+        idle: Idle,
+    ) -> Option<Idle> {
         if idle.uses.retired.is_some() || self.gate.load(Relaxed) & CLOSED != 0 {
             return Some(idle);
         }
         shard.cached += idle.block.size();
-        let bin = shard.bins.entry((home.key, idle.block.class)).or_default();
+        let bin = shard.bins.entry((home.key, idle.block.class)).or_insert_with(|| Bin {
+            stream: lifetime(),
+            ready: Vec::new(),
+            strayed: VecDeque::new(),
+        });
         if idle.uses.strayed_from(home) {
             bin.strayed.push_back(idle)
         } else {
@@ -140,22 +173,63 @@ impl Core {
         for shard in &self.tier.shards {
             let bins = {
                 let mut shard = shard.lock();
-                shard.cached = 0;
+                (shard.cached, shard.kept) = (0, 0);
                 mem::take(&mut shard.bins)
             };
-            for ((key, _), bin) in bins {
-                for mut idle in bin.ready.into_iter().chain(bin.strayed) {
-                    idle.uses.seal(&recorder);
-                    leaving.extend(match stream {
-                        Some(stream) if !idle.uses.is_ready_for(stream) => {
-                            self.cache(&mut shard.lock(), StreamId { key, ..stream }, idle)
-                        }
-                        _ => Some(idle),
-                    });
-                }
-            }
+            self.empty(bins, shard, stream, &recorder, &mut leaving);
         }
         self.uncache(leaving, Some(sweeping));
+    }
+
+    /// Moves the blocks of streams that have ended to the heap, if the shard of `stream` has many
+    /// bins. A program that makes a stream for each request would otherwise fill the pool with
+    /// blocks that no one asks for. Those that `stream` would have to wait for stay.
+    pub(super) fn evict_ended(&self, stream: StreamId) {
+        let shard = &self.tier.shards[shard_of(stream)];
+        let is_crowded = |shard: &Shard| shard.bins.len() > FEW_BINS.max(2 * shard.kept);
+        if !is_crowded(&shard.lock()) {
+            return;
+        }
+        let Some(recorder) = self.tier.recorder.upgrade() else { return };
+        let (sweeping, mut leaving) = (self.tier.sweeping.lock(), Vec::new());
+        let ended: Bins = {
+            let mut shard = shard.lock();
+            let ended: Bins =
+                shard.bins.extract_if(.., |_, bin| bin.stream.strong_count() == 0).collect();
+            for ((_, class), bin) in &ended {
+                shard.cached -= class.size() * (bin.ready.len() + bin.strayed.len());
+            }
+            ended
+        };
+        self.empty(ended, shard, Some(stream), &recorder, &mut leaving);
+        let mut shard = shard.lock();
+        shard.kept = shard.bins.len();
+        drop(shard);
+        self.uncache(leaving, Some(sweeping));
+    }
+
+    /// Adds the blocks of bins taken from `shard` to `leaving`, but puts back those that `stream`
+    /// would have to wait for.
+    fn empty(
+        &self,
+        bins: Bins,
+        shard: &Mutex<Shard>,
+        stream: Option<StreamId>,
+        recorder: &Arc<Recorder>,
+        leaving: &mut Vec<Idle>,
+    ) {
+        for ((key, _), bin) in bins {
+            for mut idle in bin.ready.into_iter().chain(bin.strayed) {
+                idle.uses.seal(recorder);
+                leaving.extend(match stream {
+                    Some(stream) if !idle.uses.is_ready_for(stream) => {
+                        let home = StreamId { key, ..stream };
+                        self.cache(&mut shard.lock(), home, || bin.stream.clone(), idle)
+                    }
+                    _ => Some(idle),
+                });
+            }
+        }
     }
 
     /// Gives blocks to the heap, with their fences, or writes them off.

@@ -6,13 +6,16 @@ use std::sync::{Arc, Weak};
 
 use cudarc::driver::CudaStream;
 
-use super::fence::{Fence, Recorder};
+use super::{
+    fence::{Fence, Recorder},
+    recent::{FEW, Recent},
+};
 use crate::driver::{Fault, Scope, StreamId, stream};
 
-#[derive(Clone, Copy, PartialEq, Eq)]
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub(super) enum Access {
-    Read,
     Write,
+    Read,
 }
 
 /// Why a block cannot be leased again.
@@ -24,7 +27,8 @@ pub(super) enum Retired {
     Lost(Option<Fault>),
 }
 
-/// What is known of a stream that the block's address may have been used on, unrecorded.
+/// The lease's own stream. Callers may keep using the address there after cudarc's guard drops, so
+/// an event is recorded on it before another stream gets the block.
 enum Loose {
     Legacy,
     Created(Weak<CudaStream>),
@@ -34,9 +38,8 @@ enum Loose {
 pub(super) struct Uses {
     /// The work of earlier owners of these bytes. Every use waits for it.
     inherited: Vec<Arc<Fence>>,
-    /// One fence for each stream and kind of access, recorded anew after each such use. Guards
-    /// borrow them, so one is removed only while the lease is borrowed exclusively.
-    own: Vec<(Arc<Fence>, Access)>,
+    /// The work of this lease, and of earlier ones on the same stream.
+    pub(super) own: Recent,
     /// Whether some fence in `own` follows all of `inherited`.
     covered: bool,
     /// The recorder's count of failures when cudarc was first given a guard.
@@ -68,11 +71,16 @@ impl Uses {
         if let Some(Retired::Lost(Some(fault))) = self.retired {
             return Err(fault);
         }
-        // A fence about to be recorded again counts too, for where streams cannot be told apart.
-        let own = (self.own.iter()).filter(|(fence, earlier)| {
-            [access, *earlier] != [Access::Read; 2] || Some(fence.stream) == id
-        });
-        let mut conflicts = self.inherited.iter().chain(own.map(|(fence, _)| fence));
+        self.own.prune();
+        if self.inherited.len() > FEW {
+            self.inherited.retain(|fence| !fence.is_done());
+        }
+        // These are chosen before the waits, since another view's guard may yet record an open one.
+        let replaced = match (access, id) {
+            (Access::Write, Some(id)) => self.own.replaceable(id),
+            _ => Vec::new(),
+        };
+        let mut conflicts = self.inherited.iter().chain(self.own.conflicts(access, id));
         let Some(id) = id else {
             self.retired.get_or_insert(Retired::Captured);
             // A graph cannot wait for an event from outside it.
@@ -86,20 +94,18 @@ impl Uses {
             return Ok(None);
         }
 
-        let known = self.own.iter().position(|(fence, kind)| (fence.stream, *kind) == (id, access));
-        if known.is_none() {
-            self.own.push((recorder.fence(stream, id)?, access));
-        }
-        let (fence, _) = &self.own[known.unwrap_or(self.own.len() - 1)];
-        if !self.inherited.is_empty() && (access == Access::Write || !self.covered) {
+        let make = || recorder.fence(stream, id);
+        let inherits = !self.inherited.is_empty() && (access == Access::Write || !self.covered);
+        if inherits || !replaced.is_empty() {
             // Recorded now as well, so that it covers them even if the caller gives up.
-            fence.event().record(stream, &scope)?;
+            self.own.fence(access, (stream, id), make)?.event().record(stream, &scope)?;
             self.covered = true;
             if access == Access::Write {
                 self.inherited.clear();
+                self.own.forget(&replaced);
             }
         }
-        Ok(Some(fence))
+        self.own.fence(access, (stream, id), make).map(Some)
     }
 
     /// Notes that cudarc will record a use, out of our sight.
@@ -116,16 +122,10 @@ impl Uses {
         }
     }
 
-    /// Forgets work that has ended, if there are many fences. No guard may be alive.
-    pub(super) fn tidy(&mut self) {
-        if self.own.len() > 8 {
-            self.own.retain(|(fence, _)| !fence.is_done());
-        }
-    }
-
     /// Ends the lease, which was taken on `home`.
     #[inline]
     pub(super) fn end(&mut self, recorder: &Arc<Recorder>, home: &Arc<CudaStream>, id: StreamId) {
+        self.own.unshare();
         if std::mem::take(&mut self.covered) {
             self.inherited.clear();
         }
@@ -175,24 +175,23 @@ impl Uses {
     /// Whether the ended lease was used on any stream but `home`.
     #[inline]
     pub(super) fn strayed_from(&self, home: StreamId) -> bool {
-        self.own.iter().any(|(fence, _)| fence.stream != home)
+        self.own.fences().any(|fence| fence.stream != home)
     }
 
     /// Forgets ended work of other streams, and says whether a use on `stream` would wait for none.
     pub(super) fn is_ready_for(&mut self, stream: StreamId) -> bool {
         let pending = |fence: &Arc<Fence>| fence.stream == stream || !fence.is_done();
         self.inherited.retain(pending);
-        self.own.retain(|(fence, _)| pending(fence));
+        self.own.extract(|fence| !pending(fence)).for_each(drop);
         self.fences().all(|fence| fence.stream == stream)
     }
 
     /// Hands the work of other streams to the next owner, on `home`, to wait for.
     pub(super) fn bequeath(&mut self, home: StreamId) {
-        let strays = self.own.extract_if(.., |(fence, _)| fence.stream != home);
-        self.inherited.extend(strays.map(|(fence, _)| fence));
+        self.inherited.extend(self.own.extract(|fence| fence.stream != home));
     }
 
     pub(super) fn fences(&self) -> impl Iterator<Item = &Arc<Fence>> {
-        self.inherited.iter().chain(self.own.iter().map(|(fence, _)| fence))
+        self.inherited.iter().chain(self.own.fences())
     }
 }

@@ -184,7 +184,10 @@ macro_rules! writable {
                 /// or [`Capturing`](crate::Error::Capturing), before anything is queued. In a graph
                 /// capture, use cudarc's `memcpy_dtod`.
                 pub fn copy_from<D: DevicePtr<T>>(&mut self, src: &D, stream: &Arc<CudaStream>) -> Result<()> {
-                    direct::on_device(src, self, stream)
+                    if let Some(reading) = direct::on_device(src, self, stream)? {
+                        self.span().claim.owner().keep(reading);
+                    }
+                    Ok(())
                 }
             }
 

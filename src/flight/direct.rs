@@ -5,10 +5,11 @@ use std::sync::Arc;
 use bytemuck::Pod;
 use cudarc::driver::{CudaStream, DevicePtr, DevicePtrMut};
 
-use super::Submission;
+use super::{Reads, Submission};
 use crate::{
     Error, Result,
     driver::{
+        Event,
         copy::{self, Direction, Rows},
         stream,
     },
@@ -57,17 +58,33 @@ pub(crate) fn fill<T>(
     Ok(())
 }
 
+/// A copy that reads a slice of cudarc's, and may not have ended. Keep it until it has.
+pub(crate) struct Reading {
+    event: Arc<Event>,
+    _reads: Reads,
+}
+
+impl Reading {
+    pub(crate) fn is_done(&self) -> bool {
+        matches!(self.event.get().is_done(), Ok(true))
+    }
+}
+
 pub(crate) fn on_device<T>(
     src: &impl DevicePtr<T>,
     dst: &mut impl DevicePtrMut<T>,
     stream: &Arc<CudaStream>,
-) -> Result<()> {
+) -> Result<Option<Reading>> {
     Error::check_len("destination", dst.len(), src.len())?;
     let (bytes, mut submission) = (src.num_bytes(), Submission::open(stream)?);
-    if bytes > 0 {
-        let (from, to) = (submission.read(src)?, submission.write(dst)?);
-        // SAFETY: the lengths were checked, and the submission keeps both buffers in order.
-        unsafe { copy::on_device(to, from, bytes, stream, &submission.scope)? };
+    if bytes == 0 {
+        return Ok(None);
     }
-    Ok(())
+    let (from, to) = (submission.read(src)?, submission.write(dst)?);
+    let event = submission.has_reads().then(|| Event::new(stream.context())).transpose()?;
+    // SAFETY: the lengths were checked, and the submission keeps both buffers in order.
+    unsafe { copy::on_device(to, from, bytes, stream, &submission.scope)? };
+    let Some(event) = event.map(Arc::new) else { return Ok(None) };
+    event.get().record(stream, &submission.scope)?;
+    Ok(Some(Reading { _reads: submission.list_reads(&event), event }))
 }

@@ -57,7 +57,8 @@ impl<B: Buffer> Launch<'_, B> {
     pub(crate) unsafe fn copy(&mut self, direction: Direction, rows: Rows) -> Result<()> {
         let Submission { stream, scope, .. } = &self.submission;
         let managed = self.held.as_ref().is_some_and(|(buffer, _)| buffer.is_managed());
-        // SAFETY: the caller's promise; and from here on the flight owns the buffer.
+        // SAFETY: the rows lie in the host buffer, which the flight owns from here on, and in a
+        // device buffer that is kept until the copy has ended.
         unsafe { copy::transfer(direction, Rows { managed, ..rows }, stream, scope)? };
         self.queued = true;
         Ok(())
@@ -66,9 +67,8 @@ impl<B: Buffer> Launch<'_, B> {
     #[inline]
     fn mark(&mut self) -> Result<InFlight<B>> {
         let (buffer, event) = self.held.take().expect("marked once");
-        let Submission { stream, id, scope, .. } = &self.submission;
         buffer.departed();
-        match Marker::record(event, stream, *id, scope) {
+        match Marker::record(event, &self.submission) {
             Ok(marker) => Ok(InFlight::new(buffer, marker)),
             Err(fault) => {
                 buffer.lose(fault);

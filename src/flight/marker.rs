@@ -9,7 +9,8 @@ use crossbeam::utils::CachePadded;
 use cudarc::driver::{CudaContext, CudaStream};
 use parking_lot::Mutex;
 
-use crate::driver::{Event, Fault, Kept, Scope, StreamId};
+use super::{Reads, Submission};
+use crate::driver::{Event, Fault, Kept, StreamId};
 
 /// Ticks once after each record call.
 static CLOCK: CachePadded<AtomicU64> = CachePadded::new(AtomicU64::new(0));
@@ -36,20 +37,17 @@ pub(crate) struct Marker {
     pub(crate) position: Position,
     /// Dropping a context's last stream would turn cudarc's own tracking off under the copy.
     _stream: Kept<CudaStream>,
+    _reads: Reads,
 }
 
 impl Marker {
     #[inline]
-    pub(super) fn record(
-        event: Arc<Event>,
-        stream: &Arc<CudaStream>,
-        id: StreamId,
-        scope: &Scope<'_>,
-    ) -> Result<Marker, Fault> {
+    pub(super) fn record(event: Arc<Event>, work: &Submission<'_>) -> Result<Marker, Fault> {
+        let Submission { stream, id, scope, .. } = work;
         let began = CLOCK.load(SeqCst);
         event.get().record(stream, scope)?;
-        let position = Position { stream: id, began, ended: CLOCK.fetch_add(1, SeqCst) };
-        Ok(Marker { event, position, _stream: Kept::new(stream) })
+        let position = Position { stream: *id, began, ended: CLOCK.fetch_add(1, SeqCst) };
+        Ok(Marker { _reads: work.list_reads(&event), event, position, _stream: Kept::new(stream) })
     }
 }
 

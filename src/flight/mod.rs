@@ -2,11 +2,13 @@
 
 pub(crate) mod copies;
 pub(crate) mod direct;
+mod guards;
 mod in_flight;
 mod launch;
 mod marker;
 mod methods;
 mod queues;
+mod readers;
 mod shapes;
 mod submission;
 mod watcher;
@@ -16,11 +18,13 @@ use std::sync::Arc;
 pub(crate) use copies::Exclusive;
 pub use copies::{Loan, WorkResult};
 use cudarc::driver::CudaContext;
+pub(crate) use guards::Guards;
 pub use in_flight::InFlight;
 pub(crate) use launch::launch;
 pub(crate) use marker::{Events, Marker, Position};
 pub(crate) use methods::{download_methods, upload_methods};
 pub(crate) use queues::{Probe, Queues};
+pub(crate) use readers::Reads;
 pub(crate) use shapes::resolve;
 pub use shapes::{CopyRange, Pitched};
 pub(crate) use submission::Submission;

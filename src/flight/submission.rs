@@ -1,12 +1,27 @@
 //! Queuing work on device buffers that cudarc, or anyone else, owns.
+//!
+//! A `CudaSlice` is freed on its own stream, called its *owner* here. It may have one event for
+//! reads and one for writes. cudarc waits for those only while the owner's context object is
+//! tracking, and records them only while the working stream's is, which may be another object. So
+//! the pool records them itself, and keeps these rules:
+//!
+//! - The owner waits for every read. The read event is then recorded on the owner, so that it
+//!   stands for all readers so far, and no other reader's stream is held back.
+//! - The owner waits for a write too, unless tracking is certain to outlast that write.
+//! - Without tracking, the work first waits for the owner, which has waited for all other work.
+//! - A write also waits for the pool's reads that cudarc may have hidden: see [`readers`].
 
-use std::{mem, ptr, sync::Arc};
+use std::{mem, ops::Range, ptr, sync::Arc};
 
-use cudarc::driver::{CudaStream, DevicePtr, DevicePtrMut, SyncOnDrop};
+use cudarc::driver::{
+    CudaContext, CudaEvent, CudaStream, DevicePtr, DevicePtrMut, DriverError, SyncOnDrop,
+    sys::CUresult,
+};
 
+use super::{Guards, Reads, guards, readers};
 use crate::{
     Result,
-    driver::{self, Event, Fault, Scope, StreamId, copy::Direction, stream},
+    driver::{self, Event, EventRef, Fault, Scope, StreamId, stream},
 };
 
 /// A stream that is open for work, and the device buffers that the work uses.
@@ -16,12 +31,37 @@ pub(crate) struct Submission<'a> {
     pub(crate) stream: &'a Arc<CudaStream>,
     pub(super) id: StreamId,
     /// The first is kept apart, so that an ordinary copy allocates nothing.
-    guard: Option<SyncOnDrop<'a>>,
-    more_guards: Vec<SyncOnDrop<'a>>,
-    /// The other streams that the buffers will be freed on, and whether cudarc would fail to make
-    /// each wait for this work.
-    owners: Vec<(Arc<CudaStream>, bool)>,
+    ending: Option<Ending<'a>>,
+    more_endings: Vec<Ending<'a>>,
+    /// The other streams that must wait for this work.
+    owners: Vec<Arc<CudaStream>>,
+    /// The addresses of the tracked slices that the work reads.
+    reads: Vec<Range<u64>>,
     pub(crate) scope: Scope<'a>,
+}
+
+/// What is left to do for one buffer, once the work is queued.
+enum Ending<'a> {
+    /// Record a slice's write event.
+    Write(&'a CudaEvent),
+    /// Record a slice's read event on its owner, which is `None` if that is the work's stream.
+    Read(&'a CudaEvent, Option<Arc<CudaStream>>),
+    /// Record a device lease's fence.
+    Fence(&'a CudaEvent, Option<Guards>),
+    /// Drop a guard that has no event.
+    Guard(SyncOnDrop<'a>),
+}
+
+/// What is known of a buffer before it is borrowed for its address.
+struct Target {
+    /// Its own stream, if that is not the work's.
+    owner: Option<Arc<CudaStream>>,
+    /// The owner's context object, only ever compared.
+    object: *const CudaContext,
+    /// Whether that object is tracking.
+    tracking: bool,
+    bytes: u64,
+    writes: bool,
 }
 
 impl<'a> Submission<'a> {
@@ -33,9 +73,10 @@ impl<'a> Submission<'a> {
         Ok(Submission {
             stream,
             id,
-            guard: None,
-            more_guards: Vec::new(),
+            ending: None,
+            more_endings: Vec::new(),
             owners: Vec::new(),
+            reads: Vec::new(),
             scope,
         })
     }
@@ -43,8 +84,8 @@ impl<'a> Submission<'a> {
     /// The address of a buffer that the work will read.
     #[inline]
     pub(crate) fn read<T>(&mut self, buffer: &'a (impl DevicePtr<T> + ?Sized)) -> Result<u64> {
-        let owner = self.vet(buffer.stream())?;
-        self.adopt(buffer.device_ptr(self.stream), owner, Direction::Down)
+        let (target, stream) = (self.vet(buffer.stream(), buffer.num_bytes(), false)?, self.stream);
+        self.adopt(guards::for_the_pool(|| buffer.device_ptr(stream)), target)
     }
 
     /// The address of a buffer that the work will write.
@@ -53,66 +94,113 @@ impl<'a> Submission<'a> {
         &mut self,
         buffer: &'a mut (impl DevicePtrMut<T> + ?Sized),
     ) -> Result<u64> {
-        let owner = self.vet(buffer.stream())?;
-        self.adopt(buffer.device_ptr_mut(self.stream), owner, Direction::Up)
+        let (target, stream) = (self.vet(buffer.stream(), buffer.num_bytes(), true)?, self.stream);
+        self.adopt(guards::for_the_pool(move || buffer.device_ptr_mut(stream)), target)
     }
 
-    /// Returns the buffer's own stream, if that is not ours.
+    /// Whether the work reads a slice whose later writes need [`Self::list_reads`].
     #[inline]
-    fn vet(&self, owner: &Arc<CudaStream>) -> Result<Option<Arc<CudaStream>>> {
+    pub(super) fn has_reads(&self) -> bool {
+        !self.reads.is_empty()
+    }
+
+    /// Makes the pool's later writes to the slices that were read wait for `event`, which follows
+    /// the work. A call that blocks until its work has ended needs none of this.
+    #[inline]
+    pub(super) fn list_reads(&self, event: &Arc<Event>) -> Reads {
+        if self.has_reads() { Reads::list(&self.reads, event) } else { Reads::default() }
+    }
+
+    #[inline]
+    fn vet(&self, owner: &Arc<CudaStream>, bytes: usize, writes: bool) -> Result<Target> {
         driver::same_context(owner.context(), self.stream)?;
-        Ok((owner.cu_stream() != self.stream.cu_stream()).then(|| Arc::clone(owner)))
+        Ok(Target {
+            owner: (owner.cu_stream() != self.stream.cu_stream()).then(|| Arc::clone(owner)),
+            object: Arc::as_ptr(owner.context()),
+            tracking: owner.context().is_managing_stream_synchronization(),
+            bytes: bytes as u64,
+            writes,
+        })
     }
 
     #[inline]
     fn adopt(
         &mut self,
-        (address, guard): (u64, SyncOnDrop<'a>),
-        owner: Option<Arc<CudaStream>>,
-        direction: Direction,
+        (address, mut guard): (u64, SyncOnDrop<'a>),
+        target: Target,
     ) -> Result<u64> {
+        // From here on the guard records nothing. After an error that is as it should be: a record
+        // would replace the mark of the earlier work with one that does not follow it.
+        let event = match &mut guard {
+            SyncOnDrop::Record(record) => record.take().map(|(event, _)| event),
+            SyncOnDrop::Sync(_) => None,
+        };
         // An error that any thread parked makes cudarc skip the waits for earlier work.
-        let mut ready = self.stream.context().check_err().map_err(Into::into);
-        if let (Ok(()), Some(owner)) = (&ready, owner) {
-            ready = self.order_with(owner, &guard, direction);
-        }
-        if let Err(error) = ready {
-            // Recording would replace the mark of the earlier work with one that does not follow it.
+        if let Err(error) = self.stream.context().check_err() {
             mem::forget(guard);
-            return Err(error);
+            return Err(error.into());
         }
-        self.more_guards.extend(self.guard.replace(guard));
+        let ending = match event {
+            // A slice's events are of its own context object, and a device lease's never are. A
+            // lease orders its uses by itself.
+            Some(event) if !ptr::eq(Arc::as_ptr(event.context()), target.object) => {
+                Some(Ending::Fence(event, Guards::of_latest(event)))
+            }
+            Some(event) => self.order_by_events(event, address..address + target.bytes, target)?,
+            None => {
+                target.owner.map_or(Ok(()), |owner| self.order_with(&owner, true, true))?;
+                Some(Ending::Guard(guard))
+            }
+        };
+        if let Some(earlier) = ending.and_then(|ending| self.ending.replace(ending)) {
+            self.more_endings.push(earlier);
+        }
         Ok(address)
     }
 
-    /// Supplies the ordering with the buffer's own stream that its guard does not.
-    fn order_with(
+    /// Supplies the order that cudarc leaves out for a slice that has events.
+    #[inline]
+    fn order_by_events(
         &mut self,
-        owner: Arc<CudaStream>,
-        guard: &SyncOnDrop<'_>,
-        direction: Direction,
-    ) -> Result<()> {
-        let tracked = match guard {
-            // A device lease records through a stream object of its own, and needs no help.
-            SyncOnDrop::Record(Some((_, on))) if !ptr::eq(*on, &**self.stream) => return Ok(()),
-            SyncOnDrop::Record(Some(_)) => [self.stream, &owner]
-                .iter()
-                .all(|s| s.context().is_managing_stream_synchronization()),
-            _ => false,
-        };
-        // Tracking ends with the context's last created stream, unless the copy or the buffer
-        // holds one. And a slice has one event for all its readers, so a later one hides ours.
-        let lasting = !(stream::is_default(self.stream) && stream::is_default(&owner));
-        let exposed = !(tracked && lasting && direction == Direction::Up);
-        if exposed {
-            StreamId::of(&owner)?;
+        event: &'a CudaEvent,
+        range: Range<u64>,
+        Target { owner, object, tracking, writes, .. }: Target,
+    ) -> Result<Option<Ending<'a>>> {
+        let ours = self.stream.context();
+        let we_track = ours.is_managing_stream_synchronization();
+        match &owner {
+            Some(owner) => {
+                // An object stops tracking when its last created stream drops. The slice keeps
+                // its owner alive, and the copy its own stream.
+                let lasting = !stream::is_default(owner)
+                    || (!stream::is_default(self.stream) && ptr::eq(Arc::as_ptr(ours), object));
+                self.order_with(owner, !(tracking && we_track), !(tracking && lasting && writes))?;
+            }
+            // Nothing would wait for the event.
+            None if !tracking && !we_track => return Ok(None),
+            None => {}
         }
-        if !tracked {
-            self.join(&owner, self.stream)?;
+        if !writes {
+            self.reads.extend(tracking.then_some(range));
+            return Ok(Some(Ending::Read(event, owner)));
         }
-        match self.owners.iter_mut().find(|(known, _)| *known == owner) {
-            Some((_, known_exposed)) => *known_exposed |= exposed,
-            None => self.owners.push((owner, exposed)),
+        // The owner has waited for every read already, unless it was another thread's.
+        if tracking && (owner.is_some() || stream::is_per_thread(self.stream)) {
+            readers::before_write(range, |read| read.get().hold_back(self.stream, &self.scope))?;
+        }
+        Ok(Some(Ending::Write(event)))
+    }
+
+    /// Makes the work wait for a buffer's own stream, or that stream for the work, or both.
+    fn order_with(&mut self, owner: &Arc<CudaStream>, before: bool, after: bool) -> Result<()> {
+        if before || after {
+            StreamId::of(owner)?;
+        }
+        if before {
+            self.join(owner, self.stream)?;
+        }
+        if after && !self.owners.contains(owner) {
+            self.owners.push(Arc::clone(owner));
         }
         Ok(())
     }
@@ -124,18 +212,39 @@ impl<'a> Submission<'a> {
         event.get().hold_back(later, &self.scope)
     }
 
-    #[cold]
-    fn protect_from_owners(&mut self) {
-        // A parked error also makes cudarc skip the record. It stays parked for its owner.
-        let parked = self.stream.context().check_err();
-        self.stream.context().record_err(parked);
-        for (owner, exposed) in mem::take(&mut self.owners) {
-            if (exposed || parked.is_err())
-                && let Err(fault) = self.join(self.stream, &owner)
-            {
-                tracing::warn!(%fault, "cannot order a device buffer's stream; waiting instead");
-                _ = stream::synchronize(self.stream);
+    #[inline]
+    fn end(&self, ending: Ending<'_>) {
+        match ending {
+            Ending::Write(event) => {
+                self.or_wait(EventRef::from(event).record(self.stream, &self.scope));
             }
+            Ending::Read(event, owner) => {
+                let (event, owner) = (EventRef::from(event), owner.as_ref().unwrap_or(self.stream));
+                // The last reader may be one of cudarc's, which the owner has not waited for.
+                if event.hold_back(owner, &self.scope).is_err() {
+                    _ = event.wait();
+                }
+                self.or_wait(event.record(owner, &self.scope));
+            }
+            Ending::Fence(event, guards) => {
+                if EventRef::from(event).record(self.stream, &self.scope).is_err() {
+                    // The device pool looks for errors there, and writes the block off.
+                    event
+                        .context()
+                        .record_err::<()>(Err(DriverError(CUresult::CUDA_ERROR_UNKNOWN)));
+                }
+                guards.into_iter().for_each(Guards::remove);
+            }
+            Ending::Guard(guard) => drop(guard),
+        }
+    }
+
+    /// If some order could not be queued, waits for the work to end, after which it needs none.
+    #[inline]
+    fn or_wait(&self, ordered: Result<(), Fault>) {
+        if let Err(fault) = ordered {
+            tracing::warn!(%fault, "cannot order a device buffer's later uses; waiting instead");
+            _ = stream::synchronize(self.stream);
         }
     }
 }
@@ -143,10 +252,13 @@ impl<'a> Submission<'a> {
 impl Drop for Submission<'_> {
     #[inline]
     fn drop(&mut self) {
-        self.guard = None;
-        self.more_guards.clear();
-        if !self.owners.is_empty() {
-            self.protect_from_owners();
+        // The owners go first, since read events are recorded on them.
+        for owner in &self.owners {
+            self.or_wait(self.join(self.stream, owner));
+        }
+        if let Some(ending) = self.ending.take() {
+            self.end(ending);
+            mem::take(&mut self.more_endings).into_iter().for_each(|ending| self.end(ending));
         }
     }
 }

@@ -147,6 +147,50 @@ tests! {
     }
 
     #[needs(Driver)]
+    fn an_upload_follows_a_download_that_a_later_read_hides() {
+        let (pool, owner) = setup(4 * MIB);
+        let (other, second) = (another(&owner), another(&owner));
+        for (gated, by_cudarc) in [(&other, false), (&other, true), (&owner, true)] {
+            let mut slice = on_device(&owner, &vec![1_u8; MIB]);
+            let gate = Gate::shut(gated);
+            let first = pool.download(&slice, gated).unwrap();
+            match by_cudarc {
+                true => drop(slice.device_ptr(&second)),
+                // The stuck reader does not hold this one back.
+                false => assert_all(&pool.download(&slice, &second).unwrap().wait().unwrap(), 1),
+            }
+            let upload = filled(&pool, 2, 100).upload(&mut slice.slice_mut(100..), &second).unwrap();
+            gate.holds_back(|| upload.wait().unwrap());
+            assert_all(&first.wait().unwrap(), 1);
+        }
+    }
+
+    #[needs(Driver)]
+    fn an_upload_through_another_context_object_is_waited_for() {
+        let (pool, owner) = setup(4 * MIB);
+        let (mut slice, gated) = (zeros(&owner, MIB), context().default_stream());
+        let gate = Gate::shut(&gated);
+        drop(filled(&pool, 2, MIB).upload(&mut slice, &gated).unwrap());
+        let copy = pool.download(&slice, &another(&owner)).unwrap();
+        assert_all(&gate.holds_back(|| copy.wait().unwrap()), 2);
+    }
+
+    #[needs(Driver)]
+    fn a_slice_is_not_freed_under_an_upload_when_its_context_object_stops_tracking() {
+        let (pool, gated) = setup(4 * MIB);
+        let last = context().new_stream().unwrap();
+        let owner = last.context().default_stream();
+        let mut slice = zeros(&owner, MIB);
+        let gate = Gate::shut(&gated);
+        let copy = filled(&pool, 2, MIB).upload(&mut slice, &gated).unwrap();
+        drop((last, slice));
+        let successor = owner.alloc_zeros::<u8>(MIB).unwrap();
+        gate.holds_back(|| owner.synchronize().unwrap());
+        copy.wait().unwrap();
+        assert_all(&read(&owner, &successor), 0);
+    }
+
+    #[needs(Driver)]
     fn a_tracked_upload_does_not_hold_back_the_slices_own_stream() {
         let (pool, owner) = setup(2 * MIB);
         let mut slice = zeros(&owner, MIB);
