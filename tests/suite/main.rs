@@ -17,6 +17,8 @@ mod futures;
 mod limits;
 mod model;
 mod operating;
+mod order;
+mod order_costs;
 mod registered;
 mod reuse;
 mod soak;
@@ -38,6 +40,8 @@ fn main() -> std::process::ExitCode {
         device_order::tests,
         registered::tests,
         reuse::tests,
+        order::tests,
+        order_costs::tests,
         operating::tests,
         limits::tests,
         waiting::tests,

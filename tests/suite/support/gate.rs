@@ -13,6 +13,7 @@ use std::{
 
 use pinpool::cudarc::driver::{CudaStream, sys};
 
+/// Gates take the flags in turn, and each waits for a higher value than the flag's last one did.
 const FLAGS: usize = 4096;
 /// How long a failing test gives the GPU to see that a gate has opened, before its threads end.
 const DRAIN: Duration = Duration::from_millis(50);
@@ -53,15 +54,16 @@ pub struct Gate {
 impl Gate {
     pub fn shut(stream: &Arc<CudaStream>) -> Gate {
         static NEXT: AtomicUsize = AtomicUsize::new(0);
-        let (flag, (opener, opened)) = (&PINNED[NEXT.fetch_add(1, SeqCst)], mpsc::channel());
+        let (number, (opener, opened)) = (NEXT.fetch_add(1, SeqCst), mpsc::channel());
+        let (flag, value) = (&PINNED[number % FLAGS], (number / FLAGS) as u32 + 1);
         let timer = thread::spawn(move || {
             let expired = opened.recv_timeout(patience()) == Err(mpsc::RecvTimeoutError::Timeout);
-            flag.store(1, SeqCst);
+            flag.fetch_max(value, SeqCst);
             expired
         });
         stream.context().bind_to_thread().unwrap();
         // SAFETY: the flag is pinned for ever. Flags of 0 mean "until it is at least the value".
-        unsafe { sys::cuStreamWaitValue32_v2(stream.cu_stream(), flag.as_ptr() as u64, 1, 0) }
+        unsafe { sys::cuStreamWaitValue32_v2(stream.cu_stream(), flag.as_ptr() as u64, value, 0) }
             .result()
             .unwrap();
         Gate { opener, timer: Some(timer) }
