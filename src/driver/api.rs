@@ -102,7 +102,8 @@ macro_rules! functions {
             pub(super) unsafe fn $name($($argument: $type),*) -> Result<(), Fault> {
                 let driver = DRIVER.get().or_else(|| load().ok());
                 let code = match driver.and_then(|driver| driver.table.$name) {
-                    // SAFETY: the caller's promise.
+                    // SAFETY: the pointer has this signature, and its library stays loaded. The
+                    // arguments meet `cuda.h`'s rules, which is this function's own contract.
                     Some(function) => unsafe { function($($argument),*) },
                     None => Fault::MISSING,
                 };

@@ -76,7 +76,8 @@ pub(crate) unsafe fn transfer(
     _: &Scope<'_>,
 ) -> Result<(), Fault> {
     let (Rows { host, device, width, rows, .. }, stream) = (copy, stream.cu_stream().cast());
-    // SAFETY: the caller's promise. The driver reads the description before it returns.
+    // SAFETY: both sides' rows stay valid and free of conflicting use until the copy has run. The
+    // driver reads the description before it returns.
     unsafe {
         match (rows, direction) {
             _ if width == 0 || rows == 0 => Ok(()),
@@ -113,7 +114,7 @@ pub(crate) unsafe fn on_device(
     stream: &CudaStream,
     _: &Scope<'_>,
 ) -> Result<(), Fault> {
-    // SAFETY: the caller's promise.
+    // SAFETY: both ranges stay valid and free of conflicting use until the copy has run.
     unsafe { cuMemcpyDtoDAsync_v2(to, from, bytes, stream.cu_stream().cast()) }
 }
 
@@ -127,7 +128,7 @@ pub(crate) unsafe fn fill(
     stream: &CudaStream,
     _: &Scope<'_>,
 ) -> Result<(), Fault> {
-    // SAFETY: the caller's promise.
+    // SAFETY: the range stays valid and free of conflicting use until the fill has run.
     unsafe { cuMemsetD8Async(device, byte, bytes, stream.cu_stream().cast()) }
 }
 
@@ -145,6 +146,7 @@ pub(crate) unsafe fn prefetch(
 ) -> Result<(), Fault> {
     const CPU: i32 = -1;
     let device = if direction == Direction::Up { stream.context().cu_device() } else { CPU };
-    // SAFETY: the caller's promise. This is the symbol's first version, which every driver keeps.
+    // SAFETY: the range is managed memory that outlasts the prefetch, which changes no byte.
+    // This is the symbol's first version, which every driver keeps.
     unsafe { cuMemPrefetchAsync(address as u64, bytes, device, stream.cu_stream().cast()) }
 }

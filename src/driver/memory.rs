@@ -19,7 +19,7 @@ pub(crate) fn alloc_host(context: &CudaContext, bytes: usize) -> Result<usize, F
 /// `host` came from [`alloc_host`], and nothing uses it any more.
 pub(crate) unsafe fn free_host(context: &CudaContext, host: usize) -> Result<(), Fault> {
     let _scope = Scope::relaxed(context)?;
-    // SAFETY: the caller's promise.
+    // SAFETY: the address is a pinned allocation that nothing uses any more.
     unsafe { cuMemFreeHost(host) }
 }
 
@@ -36,7 +36,7 @@ pub(crate) fn alloc_managed(context: &CudaContext, bytes: usize) -> Result<usize
 /// `address` came from [`alloc_managed`], and nothing uses it any more.
 pub(crate) unsafe fn free_managed(context: &CudaContext, address: usize) -> Result<(), Fault> {
     let _scope = Scope::relaxed(context)?;
-    // SAFETY: the caller's promise.
+    // SAFETY: the address is a managed allocation that nothing uses any more.
     unsafe { cuMemFree_v2(address as u64) }
 }
 
@@ -50,7 +50,7 @@ pub(crate) unsafe fn register(
     flags: u32,
 ) -> Result<(), Fault> {
     let _scope = Scope::relaxed(context)?;
-    // SAFETY: the caller's promise.
+    // SAFETY: the range stays mapped for as long as the driver has it pinned.
     unsafe { cuMemHostRegister_v2(host, bytes, flags) }
 }
 
@@ -59,7 +59,7 @@ pub(crate) unsafe fn register(
 /// The caller registered `host`, and no queued work uses it.
 pub(crate) unsafe fn unregister(context: &CudaContext, host: usize) -> Result<(), Fault> {
     let _scope = Scope::relaxed(context)?;
-    // SAFETY: the caller's promise.
+    // SAFETY: the address starts a registration of ours that no queued work uses.
     unsafe { cuMemHostUnregister(host) }
 }
 
@@ -89,7 +89,8 @@ pub(crate) fn device_total(context: &CudaContext) -> Result<usize, Fault> {
 pub(crate) unsafe fn free_after(address: u64, event: EventRef<'_>) -> Result<(), Fault> {
     const NON_BLOCKING: u32 = 1;
     let (_scope, mut stream) = (Scope::relaxed(event.context)?, ptr::null_mut());
-    // SAFETY: the caller's promise. A destroyed stream still runs the work that it has.
+    // SAFETY: the allocation is ours, and is freed only after the event that follows its uses.
+    // A destroyed stream still runs the work that it has.
     unsafe {
         if !event.context.has_async_alloc() {
             return event.wait().and_then(|()| cuMemFree_v2(address));
@@ -155,7 +156,7 @@ impl MemoryPool {
     /// `address` came from [`Self::alloc`], and `stream` is ordered after every use of it.
     pub(crate) unsafe fn free(&self, address: usize, stream: &CudaStream) -> Result<(), Fault> {
         let _scope = Scope::relaxed(&self.context)?;
-        // SAFETY: the caller's promise.
+        // SAFETY: the allocation is this pool's, and the stream frees it after every use.
         unsafe { cuMemFreeAsync(address as u64, stream.cu_stream().cast()) }
     }
 

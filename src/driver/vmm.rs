@@ -99,7 +99,7 @@ impl Reservation {
     /// The range is one whole piece that nothing uses any more. The driver does not wait.
     pub(crate) unsafe fn unmap(&self, at: usize, len: usize) -> Result<(), Fault> {
         let _scope = Scope::relaxed(&self.context)?;
-        // SAFETY: the caller's promise.
+        // SAFETY: the range is one whole piece, which neither the host nor queued work uses.
         unsafe { cuMemUnmap(at as u64, len) }
     }
 }

@@ -68,7 +68,7 @@ pub(crate) fn enter(name: &'static str) -> Result<Locked> {
 /// `command` is a C string.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn sim_control(command: *const c_char) -> i64 {
-    // SAFETY: the caller's promise.
+    // SAFETY: `command` is a C string, which outlives this call.
     let command = unsafe { CStr::from_ptr(command) }.to_str().unwrap();
     let number = |word: &str| word.parse::<i64>().unwrap();
     let side = |word: &str| usize::from(word == "device");
