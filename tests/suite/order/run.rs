@@ -1,6 +1,6 @@
 //! Running a program on the driver, with no wait that the program does not have.
 
-use std::{fs::File, io::Write, mem, ops::Range};
+use std::{env, fs::File, io::Write, mem, ops::Range};
 
 use super::program::*;
 use crate::support::*;
@@ -42,6 +42,9 @@ pub struct Rig {
     device: DevicePool,
     /// Holds `LEN` of each byte value, in order.
     file: File,
+    /// With cudarc 0.19.9, its own calls on a device lease wait for an untracked stream.
+    /// `SUITE_CUDARC` names the version, where it is not the locked one.
+    guards_may_block: bool,
     /// Keeps the driver's own pool from giving its memory back between programs.
     _anchor: CudaSlice<u8>,
 }
@@ -63,7 +66,8 @@ impl Rig {
             DevicePool::builder().limit(limit).reserve(limit).build(stream.context()).unwrap();
         let mut file = tempfile::tempfile().unwrap();
         (0..=u8::MAX).for_each(|byte| file.write_all(&[byte; LEN]).unwrap());
-        Rig { pool, device, file, _anchor: zeros(&stream, 1) }
+        let guards_may_block = env::var("SUITE_CUDARC").is_ok_and(|version| version == "0.19.9");
+        Rig { pool, device, file, guards_may_block, _anchor: zeros(&stream, 1) }
     }
 
     /// Gives the bytes of each read.
@@ -126,6 +130,18 @@ impl Run<'_> {
     }
 
     fn step(&mut self, step: Step) {
+        let by_cudarc = matches!(
+            step,
+            Step::Write { call: Call::Cudarc, .. } | Step::Copy { by_cudarc: true, .. }
+        );
+        if by_cudarc && self.rig.guards_may_block {
+            let mut gates = mem::take(&mut self.gates);
+            return blocking(&mut gates, || self.carry_out(step));
+        }
+        self.carry_out(step);
+    }
+
+    fn carry_out(&mut self, step: Step) {
         match step {
             Step::Stream { stream, object, kind } => {
                 let object = &self.objects[object];
