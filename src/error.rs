@@ -38,15 +38,17 @@ pub enum Error {
 
     /// The pool cannot serve the request now.
     #[error(
-        "cannot lease {requested} bytes: {cause} (limit {limit}, reserved {reserved}, \
-         free {free}, largest free run {largest_free_run})"
+        "cannot lease {requested} bytes from {pool}: {cause} (limit {limit}, reserved {reserved}, \
+         in flight {in_flight}, free {free}, largest free run {largest_free_run})"
     )]
     #[non_exhaustive]
     Exhausted {
+        pool: PoolKind,
         requested: usize,
         cause: Shortage,
         limit: usize,
         reserved: usize,
+        in_flight: usize,
         free: usize,
         largest_free_run: usize,
         buffer: Returned,
@@ -54,19 +56,26 @@ pub enum Error {
 
     /// The pool can never serve the request.
     #[error(
-        "cannot lease {requested} bytes: rounded up to a size class, that is more than the \
-         limit of {limit}; lease less at a time, or raise `limit`"
+        "cannot lease {requested} bytes from {pool}: that is more than its limit of {limit}; \
+         lease less at a time, or raise `limit`"
     )]
     #[non_exhaustive]
-    TooLarge { requested: u128, limit: usize, buffer: Returned },
+    TooLarge { pool: PoolKind, requested: u128, limit: usize, buffer: Returned },
 
-    /// The request was not served in time.
+    /// The request was not served in time. `in_flight` is a part of `in_use`.
     #[error(
-        "no {requested} bytes came free within {timeout:?} (limit {limit}, in use {in_use}); \
-         wait longer, hold fewer leases, or raise `limit`"
+        "no {requested} bytes came free in {pool} within {timeout:?} (limit {limit}, in use \
+         {in_use}, of which in flight {in_flight}); wait longer, hold fewer leases, or raise `limit`"
     )]
     #[non_exhaustive]
-    Timeout { requested: usize, timeout: Duration, limit: usize, in_use: usize },
+    Timeout {
+        pool: PoolKind,
+        requested: usize,
+        timeout: Duration,
+        limit: usize,
+        in_use: usize,
+        in_flight: usize,
+    },
 
     /// The driver or the system had no memory to give, though the limit allowed it.
     #[error(
@@ -224,6 +233,25 @@ impl From<Error> for io::Error {
     }
 }
 
+/// Which pool an [`Error`] came from, since a call such as `device.upload` involves two.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum PoolKind {
+    /// A [`Pool`](crate::Pool).
+    Host,
+    /// A [`DevicePool`](crate::DevicePool), with its device's ordinal.
+    Device(u32),
+}
+
+impl fmt::Display for PoolKind {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            PoolKind::Host => f.write_str("the host pool"),
+            PoolKind::Device(ordinal) => write!(f, "the device pool of GPU {ordinal}"),
+        }
+    }
+}
+
 /// Why a pool is [`Error::Exhausted`].
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
@@ -236,6 +264,9 @@ pub enum Shortage {
     KeptForWaiter,
     /// The limit has room, but `try_lease` never grows the pool.
     NotReserved,
+    /// Dropped copies hold enough bytes, which come back by themselves. Only `try_lease` does not
+    /// wait for them.
+    InFlight,
 }
 
 impl fmt::Display for Shortage {
@@ -253,6 +284,10 @@ impl fmt::Display for Shortage {
             }
             Shortage::NotReserved => {
                 "`try_lease` never grows the pool; raise `reserve`, or call `lease`"
+            }
+            Shortage::InFlight => {
+                "the memory is only in flight, and comes back when its copies end; \
+                 try again, or call `lease`, which waits for them"
             }
         })
     }
@@ -336,6 +371,12 @@ impl Error {
     pub(crate) fn out_of_memory(action: &'static str, bytes: usize, why: impl ToString) -> Error {
         let (reason, buffer) = (why.to_string(), Returned::NONE);
         Error::OutOfMemory { action, requested: bytes, reserved: 0, reason, buffer }
+    }
+
+    /// Whether the source might grant the same memory in smaller calls.
+    pub(crate) fn may_be_for_size(&self) -> bool {
+        const INVALID_VALUE: u32 = 1;
+        matches!(self, Error::OutOfMemory { .. } | Error::Driver { code: INVALID_VALUE, .. })
     }
 
     /// Fails unless `side`, of `len` elements, has the `needed` ones.

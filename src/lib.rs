@@ -42,12 +42,15 @@ mod manual {}
 pub use bytemuck::{self, Pod};
 pub use cudarc;
 
+#[cfg(feature = "__audit")]
+#[doc(hidden)]
+pub use crate::stats::Audit;
 pub use crate::{
     device::{
         DeviceBuilder, DeviceLease, DevicePool, DeviceView, DeviceViewMut, KernelArg, PendingSlice,
     },
     driver::{MemoryKind, PointerInfo, context, pointer_info},
-    error::{Error, Result, Returned, Shortage},
+    error::{Error, PoolKind, Result, Returned, Shortage},
     flight::{Buffer, CopyRange, InFlight, Loan, Pitched, WorkResult},
     host::{Builder, Config, Lease, LeaseBox, Pool, SharedLease},
     os::file::open_direct,

@@ -30,7 +30,7 @@ pub struct Stats {
     pub rounding: usize,
     /// The part of `in_flight` whose work has no known end: a failed copy's, or a graph's.
     pub written_off: usize,
-    /// The largest block that `free` could serve.
+    /// The longest range of `free`. Among very many of nearly one length, it may be 3% short.
     pub largest_free_run: usize,
     /// Leases served from a cache.
     pub cache_hits: u64,
@@ -119,4 +119,18 @@ impl fmt::Display for ClassStats {
         }
         Ok(())
     }
+}
+
+/// What a walk of a quiet pool's runs, slabs and caches finds, for this crate's own tests to check
+/// the statistics against. It is no part of the API.
+#[cfg(feature = "__audit")]
+#[doc(hidden)]
+#[derive(Debug)]
+pub struct Audit {
+    pub reserved: usize,
+    pub free: usize,
+    pub largest_free_run: usize,
+    /// How many blocks of each size are out of the heap.
+    pub taken: std::collections::BTreeMap<usize, usize>,
+    pub cached: Vec<std::ops::Range<usize>>,
 }

@@ -44,6 +44,12 @@ impl Class {
         Class::pack(size, index).expect("no class has a size of zero")
     }
 
+    /// The class cut down to `limit`, a whole number of pages, so that one block can have all of it.
+    #[inline]
+    pub(crate) fn at_most(self, limit: usize) -> Class {
+        Class::pack(self.size().min(limit), self.index()).expect("no limit is zero")
+    }
+
     #[inline]
     fn pack(size: usize, index: usize) -> Option<Class> {
         NonZeroU64::new((size as u64) << (INDEX_BITS - MIN_SHIFT) | index as u64).map(Class)
@@ -72,7 +78,7 @@ impl Class {
 
     /// The fewest blocks that fill whole pages exactly, at most 64.
     #[inline]
-    pub(super) fn slots(self) -> usize {
+    pub(crate) fn slots(self) -> usize {
         PAGE >> self.size().trailing_zeros().min(PAGE.ilog2())
     }
 }

@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use super::{Class, Heap, PAGE, runs::State};
+use super::{Class, Heap, PAGE, Place, runs::State};
 use crate::MIB;
 
 /// The pool grows by this fraction of what it has. Doubling pins less often but overshoots.
@@ -48,18 +48,25 @@ pub(crate) struct Plan {
 }
 
 impl Heap {
-    /// How to make room for a block of `class` without holding more than `limit` bytes.
-    pub(crate) fn plan(&self, class: Class, limit: usize) -> Option<Plan> {
+    /// How to make room for a block of `class` within the limit, leaving `avoid` as it is.
+    pub(crate) fn plan(&self, class: Class, avoid: &Place) -> Option<Plan> {
+        if class.size() > self.available() {
+            return None;
+        }
+        let mut free = self.free_chunks();
+        free.retain(|chunk| !avoid.overlaps(chunk));
+        let room = self.room().saturating_sub(avoid.room());
         match self.layout {
-            Layout::Chunks { step } => self.plan_chunk(class, step, limit),
+            Layout::Chunks { step } => self.plan_chunk(class, step, free, room),
             Layout::Pieces { piece, .. } => {
-                self.plan_pieces(class.span(), piece, limit - self.reserved())
+                self.plan_pieces(class.span(), piece, free, room, avoid)
             }
         }
     }
 
-    /// How to add `bytes`, rounded up but within `limit`, as one range to an empty heap.
-    pub(crate) fn plan_reserve(&self, bytes: usize, limit: usize) -> Option<Addition> {
+    /// How to add `bytes`, rounded up but within the limit, as one range to an empty heap.
+    pub(crate) fn plan_reserve(&self, bytes: usize) -> Option<Addition> {
+        let limit = self.limit;
         // Rounded as a lease is, so that a lease of the same size fits.
         let class = Class::of(bytes.min(limit))?;
         let bytes = class.size().next_multiple_of(self.layout.granule()).min(limit);
@@ -71,13 +78,23 @@ impl Heap {
         })
     }
 
-    fn plan_chunk(&self, class: Class, step: usize, limit: usize) -> Option<Plan> {
-        let (least, reserved, free) = (class.span(), self.reserved(), self.free_chunks());
+    fn plan_chunk(
+        &self,
+        class: Class,
+        step: usize,
+        free: Vec<Range<usize>>,
+        room: usize,
+    ) -> Option<Plan> {
+        let (least, reserved, limit) = (class.span(), self.reserved(), self.limit);
         // A pool that is mostly free chunks, all too small, is serving a size that keeps rising.
         // Without headroom, each step would pin a chunk that the next cannot use.
         let outgrown = 2 * free.iter().map(Range::len).sum::<usize>() >= reserved;
-        let headroom = free.last().filter(|_| outgrown).map_or(0, |chunk| 2 * chunk.len());
-        let (traded, room) = trade(free, least, limit - reserved)?;
+        let headroom = free
+            .last()
+            .map(Range::len)
+            .filter(|&len| outgrown && len < least)
+            .map_or(0, |len| 2 * len);
+        let (traded, room) = trade(free, least, room)?;
 
         let several = (REQUESTS_PER_CHUNK * least.min(step)).min(reserved).min(limit / 8);
         let step = (reserved / GROWTH_DIVISOR).max(several).clamp(step, MAX_STEP);
@@ -88,11 +105,17 @@ impl Heap {
         Some(Plan { traded, addition: Addition::Chunk { wanted, least } })
     }
 
-    fn plan_pieces(&self, len: usize, piece: usize, room: usize) -> Option<Plan> {
+    fn plan_pieces(
+        &self,
+        len: usize,
+        piece: usize,
+        free: Vec<Range<usize>>,
+        room: usize,
+        avoid: &Place,
+    ) -> Option<Plan> {
         let windows = self.runs.holes().filter_map(|hole| self.window(hole, len, piece));
-        let mut windows: Vec<_> = windows.collect();
+        let mut windows: Vec<_> = windows.filter(|(window, _)| !avoid.overlaps(window)).collect();
         windows.sort_by_key(|(_, missing)| missing.len());
-        let free = self.free_chunks();
         windows.into_iter().find_map(|(window, at)| {
             let outside = free.iter().filter(|chunk| !window.contains(&chunk.start)).cloned();
             let (traded, _) = trade(outside, at.len() * piece, room)?;
@@ -112,6 +135,7 @@ impl Heap {
         for run in self
             .runs
             .onwards(first)
+            .map(|id| self.runs.get(id))
             .take_while(|run| matches!(run.state, State::Free | State::Hole))
         {
             if run.state == State::Hole {
@@ -126,7 +150,7 @@ impl Heap {
 }
 
 /// The first of `free` whose release raises `room` to `needed`, and the room that they leave.
-fn trade(
+pub(super) fn trade(
     free: impl IntoIterator<Item = Range<usize>>,
     needed: usize,
     mut room: usize,

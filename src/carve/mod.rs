@@ -8,16 +8,21 @@
 #![forbid(unsafe_code)]
 
 mod class;
+mod fit;
 mod growth;
 mod heap;
+mod place;
 mod runs;
 mod slabs;
 #[cfg(test)]
 mod tests;
+#[cfg(any(test, feature = "__audit"))]
+mod walk;
 
 pub(crate) use class::Class;
 pub(crate) use growth::{Addition, Layout};
 pub(crate) use heap::{Block, Heap, Leaving};
+pub(crate) use place::Place;
 
 /// The unit of runs, and the alignment that `O_DIRECT` needs.
 pub(crate) const PAGE: usize = 4096;

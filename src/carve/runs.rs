@@ -11,6 +11,10 @@ const WORDS: usize = 16;
 /// The id that ends every list. It names a spare record, so that a link to it can be written
 /// through with no branch, which a processor could only guess at.
 const NONE: u32 = 0;
+/// The id of the first run to be inserted. A run keeps its id for as long as it keeps its address.
+pub(super) const FIRST: u32 = 1;
+/// How many runs are compared to find the largest. Those in one list differ by 3% at most.
+const COMPARED: usize = 64;
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub(super) enum State {
@@ -22,6 +26,13 @@ pub(super) enum State {
     /// A chunk that is on its way in or out, or a record that is not in use.
     #[default]
     Aside,
+}
+
+/// One end of a run.
+#[derive(Clone, Copy)]
+pub(super) enum End {
+    Bottom,
+    Top,
 }
 
 #[derive(Clone, Copy, Default)]
@@ -41,6 +52,11 @@ pub(super) struct Run {
 impl Run {
     pub(super) fn range(&self) -> Range<usize> {
         self.addr..self.addr + self.len
+    }
+
+    /// Whether it has no neighbours, and so is a whole chunk.
+    pub(super) fn is_alone(&self) -> bool {
+        self.before == NONE && self.after == NONE
     }
 }
 
@@ -77,10 +93,11 @@ impl Runs {
     }
 
     /// Adds a free run or a hole that has no neighbours.
-    pub(super) fn insert(&mut self, addr: usize, len: usize, state: State) {
+    pub(super) fn insert(&mut self, addr: usize, len: usize, state: State) -> u32 {
         let id = self.record();
         *self.run(id) = Run { addr, len, state, ..Run::default() };
         self.list(id);
+        id
     }
 
     /// Forgets a run that is in no list.
@@ -91,24 +108,32 @@ impl Runs {
         (run.next, run.state) = (next, State::Aside);
     }
 
-    /// Takes `len` bytes from the front of the free run that fits best.
-    #[inline]
-    pub(super) fn take(&mut self, len: usize) -> Option<(u32, usize)> {
-        let id = match bin_of(len) {
-            (bin, true) => self.bins[self.occupied_from(bin)?],
-            (bin, false) => self.search(bin, len)?,
-        };
-        let extensible = !self.holes.is_empty() && self.is_extensible(id);
-        let id = if extensible { self.alternative(len).unwrap_or(id) } else { id };
-        self.unbin(id);
-        let run = self.run(id);
-        run.state = State::Taken;
-        let (addr, rest) = (run.addr, run.len - len);
-        if rest > 0 {
-            let after = self.split(id, len, State::Free);
-            self.bin_in(after, rest);
+    /// The shortest free run of `len` bytes or more, or one that is nearly as short.
+    #[inline(always)]
+    pub(super) fn best_fit(&self, len: usize) -> Option<u32> {
+        match bin_of(len) {
+            (bin, true) => Some(self.bins[self.occupied_from(bin)?]),
+            (bin, false) => self.search(bin, len),
         }
-        Some((id, addr))
+    }
+
+    /// Takes `len` bytes from one end of a free run, and returns their id and address.
+    #[inline(always)]
+    pub(super) fn cut(&mut self, id: u32, len: usize, end: End) -> (u32, usize) {
+        self.unbin(id);
+        let Run { addr, len: whole, .. } = *self.get(id);
+        let rest = whole - len;
+        if let (1.., End::Top) = (rest, end) {
+            let top = self.split(id, rest, State::Taken);
+            self.bin_in(id, rest);
+            return (top, addr + rest);
+        }
+        self.run(id).state = State::Taken;
+        if rest > 0 {
+            let top = self.split(id, len, State::Free);
+            self.bin_in(top, rest);
+        }
+        (id, addr)
     }
 
     /// Frees a run, merged with its free neighbours.
@@ -131,8 +156,8 @@ impl Runs {
         self.bin_in(id, len);
     }
 
-    /// Sets exactly `range` aside, out of the free run or hole that contains it.
-    pub(super) fn take_range(&mut self, mut id: u32, range: Range<usize>) -> u32 {
+    /// Takes exactly `range` out of the free run or hole that contains it, and gives it a new state.
+    pub(super) fn take_range(&mut self, mut id: u32, range: Range<usize>, new: State) -> u32 {
         let Run { addr, len, state, .. } = *self.get(id);
         self.unlist(id);
         if range.start > addr {
@@ -143,7 +168,7 @@ impl Runs {
             let rest = self.split(id, range.len(), state);
             self.list(rest);
         }
-        self.run(id).state = State::Aside;
+        self.run(id).state = new;
         id
     }
 
@@ -170,16 +195,17 @@ impl Runs {
     }
 
     /// This run and all that follow it in memory.
-    pub(super) fn onwards(&self, id: u32) -> impl Iterator<Item = &Run> {
-        iter::successors(Some(id), |&id| linked(self.get(id).after)).map(|id| self.get(id))
+    pub(super) fn onwards(&self, id: u32) -> impl Iterator<Item = u32> {
+        iter::successors(Some(id), |&id| linked(self.get(id).after))
     }
 
-    /// The id and length of each taken run.
-    pub(super) fn taken(&self) -> impl Iterator<Item = (u32, usize)> {
-        (0..)
-            .zip(&self.runs)
-            .filter(|(_, run)| run.state == State::Taken)
-            .map(|(id, run)| (id, run.len))
+    #[inline(always)]
+    pub(super) fn has_holes(&self) -> bool {
+        !self.holes.is_empty()
+    }
+
+    pub(super) fn is_before_hole(&self, id: u32) -> bool {
+        self.get(self.get(id).after).state == State::Hole
     }
 
     pub(super) fn holes(&self) -> impl Iterator<Item = u32> {
@@ -199,7 +225,7 @@ impl Runs {
     pub(super) fn largest_free(&self) -> usize {
         let Some(word) = self.summary.checked_ilog2() else { return 0 };
         let bin = word * 64 + self.occupied[word as usize].ilog2();
-        self.bin(bin as usize).map(|id| self.get(id).len).max().unwrap_or(0)
+        self.bin(bin as usize).take(COMPARED).map(|id| self.get(id).len).max().unwrap_or(0)
     }
 
     #[inline(always)]
@@ -221,22 +247,12 @@ impl Runs {
         iter::successors(linked(self.bins[bin]), |&id| linked(self.get(id).next))
     }
 
-    /// Whether more memory could be mapped at the end of this run.
-    fn is_extensible(&self, id: u32) -> bool {
-        self.get(self.get(id).after).state == State::Hole
-    }
-
-    /// A run that can be extended is as good as a very long one, so the best fit takes it last.
-    /// Only a trimmed heap has more than one, so the search is kept short.
-    #[inline(never)]
-    fn alternative(&self, len: usize) -> Option<u32> {
-        self.free_from(len).take(4).find(|&id| self.get(id).len >= len && !self.is_extensible(id))
-    }
-
-    /// For a request over 128 MiB, whose own bin has runs on both sides of it, and few of them.
+    /// For a length that is not the shortest of its bin: a slab's, or a block's over 128 MiB.
     #[cold]
     fn search(&self, bin: usize, len: usize) -> Option<u32> {
-        let own = self.bin(bin).find(|&id| self.get(id).len >= len);
+        // A slab can make do with less, so it need not search a long list to its end.
+        let most = if len > 128 * crate::MIB { usize::MAX } else { COMPARED };
+        let own = self.bin(bin).take(most).find(|&id| self.get(id).len >= len);
         own.or_else(|| Some(self.bins[self.occupied_from(bin + 1)?]))
     }
 

@@ -1,5 +1,7 @@
 //! Slabs: runs cut into equal slots, for the classes that are not whole pages.
 
+use std::ops::Range;
+
 use super::{Class, runs::Runs};
 
 /// The end of a list of slabs.
@@ -27,33 +29,37 @@ impl Slabs {
         Slabs { slabs: slab::Slab::new(), open: [NONE; Class::SLABBED] }
     }
 
-    /// Takes a slot, and returns its slab's id and its address.
-    pub(super) fn take(&mut self, runs: &mut Runs, class: Class) -> Option<(u32, usize)> {
-        let size = class.size();
-        if self.open[class.index()] == NONE {
-            // A short slab wastes its tail, but a tight pool is not refused for want of a full one.
-            let (run, addr) =
-                runs.take(class.slots() * size).or_else(|| runs.take(class.span()))?;
-            let all = u64::MAX >> (64 - runs.get(run).len / size);
-            let id = self.slabs.insert(Slab {
-                class,
-                run,
-                addr,
-                all,
-                free: all,
-                prev: NONE,
-                next: NONE,
-            });
-            self.link(id as u32, class);
-        }
-        let id = self.open[class.index()];
+    /// Cuts a run that was just taken into free slots, and returns the new slab's id.
+    pub(super) fn add(&mut self, class: Class, run: u32, range: Range<usize>) -> u32 {
+        let (addr, all) = (range.start, u64::MAX >> (64 - range.len() / class.size()));
+        let slab = Slab { class, run, addr, all, free: all, prev: NONE, next: NONE };
+        let id = self.slabs.insert(slab) as u32;
+        self.link(id, class);
+        id
+    }
+
+    /// The slab of this class that last gained a free slot.
+    #[inline]
+    pub(super) fn first_open(&self, class: Class) -> Option<u32> {
+        linked(self.open[class.index()])
+    }
+
+    /// Every slab of this class that has a free slot.
+    pub(super) fn all_open(&self, class: Class) -> impl Iterator<Item = u32> {
+        std::iter::successors(self.first_open(class), |&id| linked(self.slabs[id as usize].next))
+    }
+
+    /// Takes a slot of a slab that has one, and returns its address.
+    #[inline]
+    pub(super) fn take(&mut self, id: u32) -> usize {
         let slab = &mut self.slabs[id as usize];
-        let addr = slab.addr + slab.free.trailing_zeros() as usize * size;
+        let class = slab.class;
+        let addr = slab.addr + slab.free.trailing_zeros() as usize * class.size();
         slab.free &= slab.free - 1;
         if slab.free == 0 {
             self.unlink(id, class);
         }
-        Some((id, addr))
+        addr
     }
 
     /// Frees a slot. A slab with none taken becomes a free run at once.
@@ -71,11 +77,19 @@ impl Slabs {
         }
     }
 
-    /// Each slab's run, its class, and how many of its slots are taken.
-    pub(super) fn census(&self) -> impl Iterator<Item = (u32, Class, usize)> {
-        self.slabs
-            .iter()
-            .map(|(_, slab)| (slab.run, slab.class, (slab.all & !slab.free).count_ones() as usize))
+    pub(super) fn run_of(&self, id: u32) -> u32 {
+        self.slabs[id as usize].run
+    }
+
+    pub(super) fn taken_slots(&self, id: u32) -> usize {
+        let slab = &self.slabs[id as usize];
+        (slab.all - slab.free).count_ones() as usize
+    }
+
+    /// Each slab's run, with its class and how many of its slots are taken.
+    #[cfg(any(test, feature = "__audit"))]
+    pub(super) fn by_run(&self) -> impl Iterator<Item = (u32, (Class, usize))> {
+        self.slabs.iter().map(|(id, slab)| (slab.run, (slab.class, self.taken_slots(id as u32))))
     }
 
     fn link(&mut self, id: u32, class: Class) {
@@ -97,4 +111,9 @@ impl Slabs {
             self.slabs[next as usize].prev = prev;
         }
     }
+}
+
+#[inline]
+fn linked(id: u32) -> Option<u32> {
+    (id != NONE).then_some(id)
 }

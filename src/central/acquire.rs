@@ -9,12 +9,11 @@ use std::{
 
 use super::{
     Central, State, Tier,
-    queue::{Failure, Patience},
+    queue::{Failure, WaitsFor},
 };
 use crate::{
-    Error, Result, Shortage,
+    Result,
     carve::{Block, Class},
-    error::Returned,
     os::backoff::Backoff,
     sync::{self, Condvar, Mutex},
 };
@@ -30,95 +29,136 @@ pub(crate) enum Wait {
     Within(Duration),
 }
 
-/// A place in the queue. Dropping it gives up the place, and any block that was granted to it.
+/// A position in the queue. Dropping it gives that up, and any block that was granted to it.
 struct Ticket<'a, T: Tier> {
     central: &'a Central<T>,
     id: u64,
     class: Class,
     requested: usize,
+    /// Whether the statistics have counted its wait.
     counted: bool,
+    /// Whether it has left the queue, and taken its outcome.
     ended: bool,
+}
+
+/// What a waiter that acts for itself finds, when it has no outcome yet.
+#[derive(Clone, Copy, Debug, Default)]
+pub(super) struct Situation {
+    pub(super) is_grower: bool,
+    /// Whether another thread is growing or trimming, and this waiter may wait for that.
+    pub(super) awaits_resize: bool,
+    pub(super) awaits_copies: bool,
+    /// Whether the pool is short, and the tier has not given all that it has since the last step.
+    pub(super) tier_has_more: bool,
+}
+
+/// What it does next.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(super) enum Step {
+    Grow,
+    Collect,
+    AwaitResize,
+    AwaitCopies,
+    GiveUp,
+}
+
+impl Situation {
+    pub(super) fn next_step(self) -> Step {
+        match self {
+            Situation { is_grower: true, tier_has_more: false, .. } => Step::Grow,
+            Situation { is_grower: true, .. } => Step::Collect,
+            Situation { awaits_resize: true, .. } => Step::AwaitResize,
+            Situation { awaits_copies: true, .. } => Step::AwaitCopies,
+            Situation { tier_has_more: true, .. } => Step::Collect,
+            _ => Step::GiveUp,
+        }
+    }
 }
 
 impl<T: Tier> Central<T> {
     /// Gets a block when no cache and no free run had one.
     #[cold]
     pub(crate) fn acquire(&self, class: Class, requested: usize, wait: Wait) -> Result<Block> {
-        let patience = match wait {
-            Wait::Never => Patience::Reclaims,
-            Wait::Within(Duration::ZERO) => Patience::Grows,
-            Wait::ForCopies => Patience::WaitsForCopies,
-            Wait::Within(_) => Patience::WaitsForHolders,
-        };
-        let started = Instant::now();
-        let mut ticket = self.join(class, requested, patience);
+        let act = |waits_for| self.join(class, requested, waits_for).act(waits_for);
         match wait {
-            Wait::Within(timeout) if !timeout.is_zero() => ticket.sleep(started, timeout),
-            _ => ticket.drive(patience),
+            Wait::Never => act(WaitsFor::Nothing),
+            Wait::Within(Duration::ZERO) => act(WaitsFor::Growth),
+            Wait::ForCopies => act(WaitsFor::Copies),
+            Wait::Within(timeout) => {
+                let started = Instant::now();
+                self.join(class, requested, WaitsFor::Holders).sleep(started, timeout)
+            }
         }
     }
 
     /// As [`Self::acquire`], waiting for as long as the future is kept.
     pub(crate) async fn acquire_async(&self, class: Class, requested: usize) -> Result<Block> {
-        let mut ticket = self.join(class, requested, Patience::WaitsForHolders);
+        let mut ticket = self.join(class, requested, WaitsFor::Holders);
         future::poll_fn(|context| ticket.poll(context)).await
     }
 
-    fn join(&self, class: Class, requested: usize, patience: Patience) -> Ticket<'_, T> {
+    fn join(&self, class: Class, requested: usize, waits_for: WaitsFor) -> Ticket<'_, T> {
         let mut state = self.lock();
         self.close_gate(&mut state);
-        let id = state.queue.push(class, patience);
-        self.settle(state);
-        if patience == Patience::WaitsForHolders {
-            self.gather();
+        let id = state.enqueue(class, waits_for);
+        drop(state);
+        if waits_for == WaitsFor::Holders {
+            self.collect_for_queue();
         }
         Ticket { central: self, id, class, requested, counted: false, ended: false }
     }
 
     /// Has the tier return what it can, and says whether it was told to hold nothing back.
-    pub(super) fn gather(&self) -> bool {
+    pub(super) fn collect_for_queue(&self) -> bool {
         let short = self.lock().is_short();
         T::collect(self, short);
         short
     }
 }
 
+impl<T: Tier> State<T> {
+    pub(super) fn enqueue(&mut self, class: Class, waits_for: WaitsFor) -> u64 {
+        if self.queue.is_empty() {
+            self.fairness.delay_search(&self.heap, self.clock.now());
+        }
+        self.queue.push(class, waits_for)
+    }
+}
+
 impl<T: Tier> Ticket<'_, T> {
     /// Collects and grows on this thread, until there is a block or nothing left to wait for.
-    fn drive(&mut self, patience: Patience) -> Result<Block> {
-        let (central, backoff) = (self.central, Backoff::new());
-        // Whether the tier has given all that it has, since the queue last changed under us.
-        let mut thorough = false;
+    fn act(&mut self, waits_for: WaitsFor) -> Result<Block> {
+        let (central, backoff, mut collected_all) = (self.central, Backoff::new(), false);
         loop {
             let mut state = central.lock();
             state.serve();
             if let Some(outcome) = self.outcome(&mut state) {
-                central.settle(state);
+                drop(state);
                 return Ok(outcome?);
             }
-            if state.queue.grower == Some(self.id) {
-                let gathered = thorough || !state.is_short();
-                thorough = false;
-                if gathered {
-                    central.grow(state);
-                    continue;
+            let situation = Situation {
+                is_grower: state.queue.grower == Some(self.id),
+                awaits_resize: waits_for >= WaitsFor::Growth && state.is_resize_pending(),
+                awaits_copies: state.copies_may_help(self.id),
+                tier_has_more: !collected_all && state.is_short(),
+            };
+            let step = situation.next_step();
+            match step {
+                Step::GiveUp => {
+                    self.ended = true;
+                    return Err(central.refuse(&mut state, self.id, self.requested));
                 }
-                central.settle(state);
-            } else if patience > Patience::Reclaims && state.is_changing() {
-                central.settle(state);
-                backoff.pause();
-            } else if state.copies_may_help(self.id) {
-                self.count_wait(&mut state);
-                central.settle(state);
-                backoff.pause();
-            } else if thorough || !state.is_short() {
-                let error = self.refusal(&mut state, patience);
-                central.settle(state);
-                return Err(error);
-            } else {
-                central.settle(state);
+                Step::Grow => central.grow(state),
+                Step::Collect => drop(state),
+                Step::AwaitResize | Step::AwaitCopies => {
+                    if step == Step::AwaitCopies {
+                        self.count_wait(&mut state);
+                    }
+                    drop(state);
+                    backoff.pause();
+                }
             }
-            thorough = central.gather();
+            collected_all = central.collect_for_queue();
         }
     }
 
@@ -132,7 +172,8 @@ impl<T: Tier> Ticket<'_, T> {
             }
             let left = deadline.map(|deadline| deadline.saturating_duration_since(Instant::now()));
             if left == Some(Duration::ZERO) {
-                return Err(self.timed_out(&mut self.central.lock(), timeout));
+                let central = self.central;
+                return Err(central.time_out(&mut central.lock(), self.requested, timeout));
             }
             let mut woken = signal.woken.lock();
             if !*woken {
@@ -151,55 +192,24 @@ impl<T: Tier> Ticket<'_, T> {
             drop(state);
             return Poll::Ready(Ok(outcome?));
         }
-        if self.class.span() > state.room() {
+        if self.class.span() > state.heap.room() {
             self.count_wait(&mut state);
         }
-        let request = state.queue.requests.get_mut(&self.id).expect("queued, with no outcome");
-        std::mem::swap(&mut request.waker, &mut waker);
+        let waiter = state.queue.get_mut(self.id).expect("queued, with no outcome");
+        std::mem::swap(&mut waiter.waker, &mut waker);
         drop(state);
         Poll::Pending
     }
 
     fn outcome(&mut self, state: &mut State<T>) -> Option<Result<Block, Failure>> {
         let outcome = state.queue.outcomes.remove(&self.id)?;
-        state.stats.refusals += u64::from(outcome.is_err());
+        state.counters.refusals += u64::from(outcome.is_err());
         self.ended = true;
         Some(outcome)
     }
 
     fn count_wait(&mut self, state: &mut State<T>) {
-        state.stats.waits += u64::from(!std::mem::replace(&mut self.counted, true));
-    }
-
-    fn timed_out(&self, state: &mut State<T>, timeout: Duration) -> Error {
-        state.stats.refusals += 1;
-        let (requested, limit, in_use) = (self.requested, state.stats.limit, state.heap.taken());
-        Error::Timeout { requested, timeout, limit, in_use }
-    }
-
-    fn refusal(&mut self, state: &mut State<T>, patience: Patience) -> Error {
-        self.ended = true;
-        if let Some(failure) = state.queue.remove(self.id).and_then(|request| request.failure) {
-            state.stats.refusals += 1;
-            return failure;
-        }
-        if patience == Patience::Grows {
-            return self.timed_out(state, Duration::ZERO);
-        }
-        state.stats.refusals += 1;
-        let fairness = &state.queue.fairness;
-        let cause = if state.spare() < self.class.size() {
-            Shortage::Full
-        } else if fairness.is_behind(self.id) && !fairness.lets_pass(self.class.size()) {
-            Shortage::KeptForWaiter
-        } else if patience == Patience::Reclaims && self.class.span() <= state.room() {
-            Shortage::NotReserved
-        } else {
-            Shortage::Fragmented
-        };
-        let crate::Stats { limit, reserved, free, largest_free_run, .. } = state.stats(0, 0);
-        let (requested, buffer) = (self.requested, Returned::NONE);
-        Error::Exhausted { requested, cause, limit, reserved, free, largest_free_run, buffer }
+        state.counters.waits += u64::from(!std::mem::replace(&mut self.counted, true));
     }
 }
 
@@ -209,12 +219,12 @@ impl<T: Tier> Drop for Ticket<'_, T> {
             return;
         }
         let mut state = self.central.lock();
-        let request = state.queue.remove(self.id);
+        let waiter = state.queue.remove(self.id);
         if let Some(Ok(block)) = state.queue.outcomes.remove(&self.id) {
             state.give(block);
         }
-        self.central.settle(state);
-        drop(request);
+        // Its waker is dropped outside the lock.
+        drop((state, waiter));
     }
 }
 

@@ -7,21 +7,17 @@ use std::{
     time::{Duration, Instant},
 };
 
-use super::{
-    Central, State, Tier,
-    queue::{Failure, Patience},
-};
-use crate::{Error, os::backoff::Backoff, sync};
+use super::{Central, State, Tier, queue::Failure};
+use crate::{Error, os::backoff::Backoff};
 
-/// A quarter of the shortest stall that lets requests pass a blocked one.
-const STALL_CHECK: Duration = Duration::from_millis(25);
-
+/// What a sleeper needs done that no drop will do.
 #[derive(Debug, PartialEq)]
-pub(super) enum Errand {
+pub(super) enum Task {
     /// Grow for it, or tell it that growing failed.
     Act,
     PollCopies,
-    WatchForStall,
+    /// Serve the queue at this time, when the place that holds it up is given up.
+    ServeAt(Instant),
 }
 
 pub(super) enum Status {
@@ -33,51 +29,49 @@ pub(super) enum Status {
 }
 
 impl<T: Tier> State<T> {
-    fn sleeping_grower(&self) -> bool {
-        let grower = self.queue.grower.and_then(|ticket| self.queue.requests.get(&ticket));
-        grower.is_some_and(|request| request.patience == Patience::WaitsForHolders)
+    fn has_sleeping_grower(&self) -> bool {
+        self.queue.grower.is_some_and(|ticket| self.queue.waiter(ticket).is_sleeper())
     }
 
-    /// What a sleeping request needs done that no drop will do.
-    pub(super) fn errand(&self) -> Option<Errand> {
-        if self.queue.sleepers == 0 {
-            None
-        } else if self.sleeping_grower() {
-            Some(Errand::Act)
+    /// The sleepers that the source has refused.
+    fn failed_sleepers(&self) -> impl Iterator<Item = u64> {
+        let failed = self.queue.front().filter(|(_, w)| w.is_sleeper() && w.failure.is_some());
+        failed.map(|(ticket, _)| ticket)
+    }
+
+    pub(super) fn helper_task(&self) -> Option<Task> {
+        self.queue.any_sleeper()?;
+        if self.has_sleeping_grower() {
+            Some(Task::Act)
         } else if self.dropped > 0 {
-            Some(Errand::PollCopies)
-        } else if self.queue.failures > 0 {
-            Some(Errand::Act)
+            Some(Task::PollCopies)
+        } else if self.failed_sleepers().next().is_some() {
+            Some(Task::Act)
         } else {
-            (self.queue.requests.len() > 1).then_some(Errand::WatchForStall)
+            self.fairness.deadline().map(Task::ServeAt)
         }
     }
 
-    /// Ends the sleeping requests that the source failed and that no copy can serve.
+    /// Ends the wait of the sleepers that the source has refused and that no copy can serve.
     pub(super) fn deliver_failures(&mut self) {
-        let failed = self.queue.requests.iter().filter(|&(&ticket, request)| {
-            request.patience == Patience::WaitsForHolders
-                && request.failure.is_some()
-                && !self.copies_may_help(ticket)
-        });
-        for ticket in failed.map(|(&ticket, _)| ticket).collect::<Vec<_>>() {
-            self.queue.finish(ticket, |error| Err(Failure::Error(error.expect("filtered above"))));
+        let hopeless = self.failed_sleepers().filter(|&ticket| !self.copies_may_help(ticket));
+        for ticket in hopeless.collect::<Vec<_>>() {
+            let error = self.queue.get_mut(ticket).and_then(|waiter| waiter.failure.take());
+            self.queue.finish(ticket, Err(Failure::Error(error.expect("it has failed"))));
         }
     }
 }
 
 impl<T: Tier> Central<T> {
     pub(super) fn call_helper(&self, state: &mut State<T>) {
-        if state.errand().is_none() {
+        if state.helper_task().is_none() {
             return;
         }
         self.changed.notify_all();
         if let Err(cause) = self.start_helper(state) {
-            let sleepers = state.queue.requests.iter();
-            let sleepers = sleepers.filter(|(_, r)| r.patience == Patience::WaitsForHolders);
-            for ticket in sleepers.map(|(&ticket, _)| ticket).collect::<Vec<_>>() {
-                let cause = cause.kind().into();
-                state.queue.finish(ticket, |_| Err(Failure::Error(Error::Thread { cause })));
+            while let Some(ticket) = state.queue.any_sleeper() {
+                let error = Error::Thread { cause: cause.kind().into() };
+                state.queue.finish(ticket, Err(Failure::Error(error)));
             }
         }
     }
@@ -93,7 +87,7 @@ impl<T: Tier> Central<T> {
     /// Ends the helper. Returns false if this is the helper's own thread, perhaps in the middle of
     /// a resize; it then tears the pool down once that is over.
     pub(super) fn stop_helper(&self) -> bool {
-        let mut state = self.lock();
+        let mut state = self.state.lock();
         let Status::Running(helper) = std::mem::replace(&mut state.helper, Status::Stopped) else {
             return true;
         };
@@ -115,18 +109,14 @@ impl<T: Tier> Central<T> {
             if std::mem::replace(&mut dropped, state.dropped) != state.dropped {
                 backoff = Backoff::new();
             }
-            let until_tick = tick.map(|tick| tick.saturating_duration_since(Instant::now()));
-            let until_errand = state.errand().map(|errand| match errand {
-                Errand::Act => Duration::ZERO,
-                Errand::PollCopies => backoff.interval(),
-                Errand::WatchForStall => STALL_CHECK,
+            let until = |time: Instant| time.saturating_duration_since(Instant::now());
+            let until_task = state.helper_task().map(|task| match task {
+                Task::Act => Duration::ZERO,
+                Task::PollCopies => backoff.interval(),
+                Task::ServeAt(time) => until(time),
             });
             if let Status::Running(_) = state.helper {
-                state = sync::wait(
-                    &self.changed,
-                    state,
-                    until_tick.into_iter().chain(until_errand).min(),
-                );
+                state.wait(tick.map(until).into_iter().chain(until_task).min());
             }
             match state.helper {
                 Status::Running(_) => drop(state),
@@ -144,28 +134,24 @@ impl<T: Tier> Central<T> {
         }
     }
 
-    fn act_for_sleepers(&self) {
-        self.gather();
+    pub(super) fn act_for_sleepers(&self) {
+        self.collect_for_queue();
         let mut state = self.lock();
         state.serve();
         state.deliver_failures();
         state.serve();
-        if state.sleeping_grower() { self.grow(state) } else { self.settle(state) }
+        if state.has_sleeping_grower() {
+            self.grow(state);
+        }
     }
 
-    /// Gives back free chunks, as far as the pool held more than it used since the last tick.
+    /// Gives back the chunks that have been free since the last call.
     pub(super) fn release_idle(&self) {
-        let used = self.lock().heap.reset_peak_taken();
-        let released = self.shrink(false, |free, mut reserved| {
-            free.retain(|chunk| {
-                let idle = reserved - chunk.len() >= used;
-                reserved -= if idle { chunk.len() } else { 0 };
-                idle
-            });
-            std::mem::take(free)
+        let released = self.shrink(false, |heap, mut free| {
+            free.retain(|chunk| heap.is_idle(chunk));
+            heap.watch_free_chunks();
+            free
         });
-        // The caches are empty now, so whatever they served counts again only if it is used again.
-        self.lock().heap.reset_peak_taken();
         if let Err(error) = released {
             tracing::warn!(%error, "could not release idle memory");
         }

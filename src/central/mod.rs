@@ -6,10 +6,13 @@
 mod acquire;
 mod fairness;
 mod gate;
+mod guard;
 mod helper;
 mod queue;
+mod refusal;
 mod resize;
 mod serve;
+mod state;
 #[cfg(test)]
 mod tests;
 
@@ -21,16 +24,16 @@ use std::{
 pub(crate) use acquire::Wait;
 use crossbeam::utils::CachePadded;
 pub(crate) use gate::CLOSED;
+pub(crate) use guard::Guard;
 use parking_lot::RwLock;
+pub(crate) use state::State;
 
 use crate::{
-    ClassRow, ClassStats, Error, Result, Stats,
+    Error, PoolKind, Result,
     carve::{Block, Class, Heap},
-    driver::Fault,
-    error::Returned,
     os::fork::Process,
     source::Chunks,
-    sync::{AtomicU8, Condvar, Mutex, MutexGuard, barrier},
+    sync::{AtomicU8, Condvar, Mutex, barrier},
 };
 
 /// What lies between leases and the central pool: caches, and blocks that the GPU still uses.
@@ -38,8 +41,15 @@ pub(crate) trait Tier: Send + Sync + Sized + 'static {
     /// What the tier keeps under the central lock.
     type Locked: Default + Send;
 
+    fn kind(&self) -> PoolKind;
+
     /// Empties the caches that can be emptied under the lock. The gate has just closed.
-    fn reclaim(central: &Central<Self>, state: &mut State<Self>);
+    fn reclaim(&self, _: &Self::Locked, _give: impl FnMut(Block)) {}
+
+    /// Bytes of the blocks whose copies have not been dropped or waited for.
+    fn held_in_flight(&self, _: &Self::Locked) -> usize {
+        0
+    }
 
     /// Returns the blocks that need a driver call first. `short` means that growing cannot serve
     /// every request.
@@ -73,26 +83,6 @@ pub(crate) struct Central<T: Tier> {
     this: Weak<Central<T>>,
 }
 
-pub(crate) struct State<T: Tier> {
-    pub(crate) heap: Heap,
-    pub(crate) local: T::Locked,
-    queue: queue::Queue,
-    /// Bytes of blocks that come back by themselves when their copies end.
-    pub(crate) dropped: usize,
-    /// The latest fault that caused a write-off.
-    lost_by: Option<Fault>,
-    /// Whether some thread is at the source. One at a time, so the limit holds at every instant.
-    resizing: bool,
-    gated: bool,
-    /// Keeps the gate closed for good.
-    cacheless: bool,
-    helper: helper::Status,
-    /// The figures that only the central pool counts.
-    pub(crate) stats: Stats,
-}
-
-pub(crate) type Guard<'a, T> = MutexGuard<'a, State<T>>;
-
 impl Limits {
     pub(crate) fn check(self) -> Result<Limits> {
         let Limits { limit, reserve, idle } = self;
@@ -119,18 +109,7 @@ impl<T: Tier> Central<T> {
         let layout = source.layout(limits.limit);
         let limit = limits.limit / layout.granule() * layout.granule();
         let open = if barrier::is_asymmetric() { 0 } else { gate::NEEDS_FENCE };
-        let state = State {
-            heap: Heap::new(layout),
-            local: T::Locked::default(),
-            queue: queue::Queue::default(),
-            dropped: 0,
-            lost_by: None,
-            resizing: false,
-            gated: false,
-            cacheless: false,
-            helper: helper::Status::NotStarted,
-            stats: Stats { limit, ..Stats::default() },
-        };
+        let state = State::new(Heap::new(layout, limit));
         Arc::new_cyclic(|this| Central {
             gate: AtomicU8::new(open),
             open,
@@ -145,11 +124,6 @@ impl<T: Tier> Central<T> {
         })
     }
 
-    #[inline]
-    pub(crate) fn lock(&self) -> Guard<'_, T> {
-        self.state.lock()
-    }
-
     pub(crate) fn limit(&self) -> usize {
         self.limit
     }
@@ -161,83 +135,5 @@ impl<T: Tier> Central<T> {
 
     pub(crate) fn with_source<R>(&self, call: impl FnOnce(&dyn Chunks) -> R) -> R {
         call(self.source.read().as_deref().expect("only a pool with no owner lacks its source"))
-    }
-
-    /// The class for `padded` bytes, if the limit can ever hold it.
-    #[inline]
-    pub(crate) fn class_for(&self, requested: u128, padded: u128) -> Result<Class> {
-        match usize::try_from(padded).ok().and_then(Class::of) {
-            Some(class) if class.size() <= self.limit => Ok(class),
-            _ => {
-                self.lock().stats.refusals += 1;
-                Err(Error::TooLarge { requested, limit: self.limit, buffer: Returned::NONE })
-            }
-        }
-    }
-}
-
-impl<T: Tier> State<T> {
-    #[inline]
-    pub(crate) fn is_gated(&self) -> bool {
-        self.gated
-    }
-
-    /// Carves a block, unless other requests are queued.
-    #[inline]
-    pub(crate) fn take(&mut self, class: Class) -> Option<Block> {
-        let block = if self.queue.is_empty() { self.heap.take(class)? } else { return None };
-        self.stats.cache_misses += 1;
-        Some(block)
-    }
-
-    pub(crate) fn give(&mut self, block: Block) {
-        self.heap.give(block);
-        self.queue.fairness.came_back(block);
-    }
-
-    /// Notes that a block will come back when its copy ends.
-    #[inline]
-    pub(crate) fn expect_back(&mut self, block: Block) {
-        self.dropped += block.size();
-        if self.gated {
-            self.queue.fairness.was_dropped(block);
-        }
-    }
-
-    /// Gives up on a block. After a fault, every queued request fails with it.
-    pub(crate) fn write_off(&mut self, block: Block, fault: Option<Fault>) {
-        self.stats.written_off += block.size();
-        self.queue.fairness.came_back(block);
-        if let Some(fault) = fault {
-            self.lost_by = Some(fault);
-            self.queue.fail_all(fault);
-        }
-    }
-
-    /// The statistics, given what the tier holds in caches and in copies not yet dropped.
-    pub(crate) fn stats(&self, cached: usize, flying: usize) -> Stats {
-        let (reserved, taken) = (self.heap.reserved(), self.heap.taken());
-        // The tier's figures were read a moment apart, so they are made to fit.
-        let live = taken - self.dropped - self.stats.written_off;
-        let cached = cached.min(live);
-        let leased = (live - cached).saturating_sub(flying);
-        Stats {
-            reserved,
-            leased,
-            in_flight: taken - cached - leased,
-            cached,
-            free: reserved - taken,
-            largest_free_run: self.heap.largest_free_run(),
-            ..self.stats
-        }
-    }
-
-    /// The blocks of each class, given how many of them are cached.
-    pub(crate) fn class_stats(&self, cached: impl Fn(Class) -> usize) -> ClassStats {
-        let row = |(class, taken): (Class, usize)| {
-            let cached = cached(class).min(taken);
-            ClassRow { block_size: class.size(), in_use: taken - cached, cached }
-        };
-        ClassStats { classes: self.heap.census().into_iter().map(row).collect() }
     }
 }

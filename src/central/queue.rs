@@ -1,46 +1,70 @@
 //! The requests that no free run could serve, and their outcomes.
 
-use std::{collections::BTreeMap, task::Waker};
+use std::{
+    cell::Cell,
+    collections::{BTreeMap, BTreeSet},
+    task::Waker,
+    time::Instant,
+};
 
-use super::fairness::Fairness;
 use crate::{
     Error, Result,
     carve::{Block, Class},
     driver::Fault,
 };
 
-/// How far a request will go. Each does all that the ones before it do.
+/// What a request waits for. Each includes the ones before it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub(super) enum Patience {
-    Reclaims,
-    Grows,
-    WaitsForCopies,
-    /// Its caller sleeps, and the helper thread acts for it.
-    WaitsForHolders,
+pub(super) enum WaitsFor {
+    /// It only takes back cached blocks and ended copies.
+    Nothing,
+    Growth,
+    Copies,
+    /// Such a request is a *sleeper*: its caller sleeps, and the helper thread acts for it.
+    Holders,
 }
 
-pub(super) struct Request {
+/// A request in the queue.
+pub(super) struct Waiter {
     pub(super) class: Class,
-    pub(super) patience: Patience,
+    pub(super) waits_for: WaitsFor,
     pub(super) waker: Option<Waker>,
     /// Why growing for it failed. It then waits only for dropped copies.
     pub(super) failure: Option<Error>,
+    /// Whether it needs other blocks to come back, as of the last pass over the queue.
+    pub(super) is_blocked: bool,
+    /// Whether it has been refused free memory that is kept for an earlier waiter.
+    pub(super) is_held_up: bool,
+    /// When a place that was kept for it was last given up.
+    pub(super) place_lost_at: Option<Instant>,
+    /// Remembers that returning blocks alone could make it a place, which is costly to find out.
+    pub(super) has_place: Cell<bool>,
 }
 
+impl Waiter {
+    pub(super) fn may_grow(&self) -> bool {
+        self.waits_for >= WaitsFor::Growth && self.failure.is_none()
+    }
+
+    pub(super) fn is_sleeper(&self) -> bool {
+        self.waits_for == WaitsFor::Holders
+    }
+}
+
+/// Waiters are known by their *ticket*, a number that counts up.
 #[derive(Default)]
 pub(super) struct Queue {
-    pub(super) requests: BTreeMap<u64, Request>,
+    waiters: BTreeMap<u64, Waiter>,
+    sleepers: BTreeSet<(Class, u64)>,
+    /// The waiters that could be served next: all but the sleepers that have an older one of their
+    /// class. However many futures queue, there is at most one for each class and each thread.
+    front: BTreeSet<u64>,
     pub(super) outcomes: BTreeMap<u64, Result<Block, Failure>>,
-    tickets: u64,
-    /// No queued request is smaller than this.
-    pub(super) smallest: usize,
-    /// How many queued requests wait for holders, and how many have a `failure`.
-    pub(super) sleepers: usize,
-    pub(super) failures: usize,
-    /// The request that the pool should grow for next.
+    last_ticket: u64,
+    /// The waiter that the pool should grow for next.
     pub(super) grower: Option<u64>,
-    pub(super) fairness: Fairness,
-    woken: Vec<Waker>,
+    /// The wakers of waiters that have an outcome, to be called once the lock is released.
+    pub(super) to_wake: Vec<Waker>,
 }
 
 /// An error, or what makes one: naming a fault is a driver call, and so not for under the lock.
@@ -61,50 +85,94 @@ impl From<Failure> for Error {
 impl Queue {
     #[inline]
     pub(super) fn is_empty(&self) -> bool {
-        self.requests.is_empty()
+        self.waiters.is_empty()
     }
 
-    pub(super) fn push(&mut self, class: Class, patience: Patience) -> u64 {
-        self.smallest =
-            if self.is_empty() { class.size() } else { self.smallest.min(class.size()) };
-        self.sleepers += usize::from(patience == Patience::WaitsForHolders);
-        self.tickets += 1;
-        self.requests.insert(self.tickets, Request { class, patience, waker: None, failure: None });
-        self.tickets
+    pub(super) fn len(&self) -> usize {
+        self.waiters.len()
     }
 
-    pub(super) fn remove(&mut self, ticket: u64) -> Option<Request> {
-        let request = self.requests.remove(&ticket)?;
-        self.sleepers -= usize::from(request.patience == Patience::WaitsForHolders);
-        self.failures -= usize::from(request.failure.is_some());
-        Some(request)
+    pub(super) fn contains(&self, ticket: u64) -> bool {
+        self.waiters.contains_key(&ticket)
     }
 
-    pub(super) fn note_failure(&mut self, ticket: u64, error: Error) {
-        if let Some(request) = self.requests.get_mut(&ticket) {
-            self.failures += usize::from(request.failure.replace(error).is_none());
+    /// The waiter with this ticket, which is still queued.
+    pub(super) fn waiter(&self, ticket: u64) -> &Waiter {
+        &self.waiters[&ticket]
+    }
+
+    pub(super) fn get_mut(&mut self, ticket: u64) -> Option<&mut Waiter> {
+        self.waiters.get_mut(&ticket)
+    }
+
+    /// The waiters that could be served next, oldest first.
+    pub(super) fn front(&self) -> impl Iterator<Item = (u64, &Waiter)> {
+        self.front.iter().map(|&ticket| (ticket, self.waiter(ticket)))
+    }
+
+    /// The oldest of [`Self::front`] that came after `ticket`. No waiter has ticket 0.
+    pub(super) fn front_after(&self, ticket: u64) -> Option<u64> {
+        self.front.range(ticket + 1..).next().copied()
+    }
+
+    pub(super) fn any_sleeper(&self) -> Option<u64> {
+        self.sleepers.first().map(|&(_, ticket)| ticket)
+    }
+
+    pub(super) fn next_ticket(&mut self) -> u64 {
+        self.last_ticket += 1;
+        self.last_ticket
+    }
+
+    pub(super) fn push(&mut self, class: Class, waits_for: WaitsFor) -> u64 {
+        let ticket = self.next_ticket();
+        let waiter = Waiter {
+            class,
+            waits_for,
+            waker: None,
+            failure: None,
+            is_blocked: false,
+            is_held_up: false,
+            place_lost_at: None,
+            has_place: Cell::new(false),
+        };
+        if waiter.is_sleeper() {
+            self.sleepers.insert((class, ticket));
+            self.advance(class);
+        } else {
+            self.front.insert(ticket);
         }
+        self.waiters.insert(ticket, waiter);
+        ticket
     }
 
-    /// Ends a request with the outcome that `decide` makes of its failure, if it has one.
-    pub(super) fn finish(
-        &mut self,
-        ticket: u64,
-        decide: impl FnOnce(Option<Error>) -> Result<Block, Failure>,
-    ) {
-        if let Some(request) = self.remove(ticket) {
-            self.outcomes.insert(ticket, decide(request.failure));
-            self.woken.extend(request.waker);
+    pub(super) fn remove(&mut self, ticket: u64) -> Option<Waiter> {
+        let waiter = self.waiters.remove(&ticket)?;
+        self.front.remove(&ticket);
+        self.grower.take_if(|grower| *grower == ticket);
+        if self.sleepers.remove(&(waiter.class, ticket)) {
+            self.advance(waiter.class);
+        }
+        Some(waiter)
+    }
+
+    /// Ends a waiter's wait.
+    pub(super) fn finish(&mut self, ticket: u64, outcome: Result<Block, Failure>) {
+        if let Some(waiter) = self.remove(ticket) {
+            self.outcomes.insert(ticket, outcome);
+            self.to_wake.extend(waiter.waker);
         }
     }
 
     pub(super) fn fail_all(&mut self, fault: Fault) {
-        while let Some(&ticket) = self.requests.keys().next() {
-            self.finish(ticket, |_| Err(Failure::Lost(fault)));
+        while let Some(ticket) = self.front_after(0) {
+            self.finish(ticket, Err(Failure::Lost(fault)));
         }
     }
 
-    pub(super) fn take_woken(&mut self) -> Vec<Waker> {
-        std::mem::take(&mut self.woken)
+    /// Brings the oldest sleeper of the class to the front.
+    fn advance(&mut self, class: Class) {
+        let oldest = self.sleepers.range((class, 0)..=(class, u64::MAX)).next();
+        self.front.extend(oldest.map(|&(_, ticket)| ticket));
     }
 }

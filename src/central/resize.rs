@@ -1,39 +1,65 @@
 //! Going to the source: growing, trading, trimming and tearing down. One thread does so at a
 //! time, and holds no lock meanwhile.
 
-use std::{ops::Range, time::Instant};
+use std::{ops::Range, thread, time::Instant};
 
 use super::{Central, Guard, Tier};
 use crate::{
-    Error, Result,
-    carve::{Addition, Leaving, PAGE},
-    sync,
+    Error, MIB, Result,
+    carve::{Addition, Heap, Leaving, PAGE},
 };
+
+/// The driver pins no less than this, so a reserve is not split any further.
+const SMALLEST_PART: usize = 2 * MIB;
 
 impl<T: Tier> Central<T> {
     /// Takes the reserve, and starts the clock for idle memory.
     pub(crate) fn start(&self, reserve: usize) -> Result<()> {
-        let addition = self.lock().heap.plan_reserve(reserve, self.limit);
-        if let Some(addition) = addition {
-            self.add(&addition, |addr, len| self.lock().add_chunk(addr, len))?;
+        let addition = self.lock().heap.plan_reserve(reserve);
+        match addition {
+            Some(Addition::Chunk { wanted, .. }) => self.reserve_in_parts(wanted)?,
+            Some(pieces) => self.add(&pieces, |addr, len| self.lock().add_chunk(addr, len))?,
+            None => {}
         }
+        let mut state = self.lock();
+        state.heap.mark_reserve();
+        state.heap.watch_free_chunks();
         match self.idle {
-            Some(_) => self.start_helper(&mut self.lock()).map_err(|cause| Error::Thread { cause }),
+            Some(_) => self.start_helper(&mut state).map_err(|cause| Error::Thread { cause }),
             None => Ok(()),
         }
     }
 
-    /// Grows for the request that the queue has just picked.
+    /// Takes `bytes` as one chunk, or else in parts of the largest power of two that is granted.
+    fn reserve_in_parts(&self, bytes: usize) -> Result<()> {
+        let add = |len| self.pin(None, len).map(|addr| self.lock().add_chunk(addr, len));
+        let Err(refusal) = add(bytes) else { return Ok(()) };
+        // Where there is not that much memory, parts would only fill it up before they failed.
+        if !refusal.may_be_for_size() || bytes > self.with_source(|source| source.capacity()) {
+            return Err(refusal);
+        }
+        let halves =
+            std::iter::successors(Some(bytes.next_power_of_two() / 2), |len| Some(len / 2));
+        let granted = halves.take_while(|&len| len >= SMALLEST_PART).find(|&len| add(len).is_ok());
+        let Some(part) = granted else { return Err(refusal) };
+        (part..bytes)
+            .step_by(part)
+            .try_for_each(|done| add(part.min(bytes - done)))
+            .or(Err(refusal))
+    }
+
+    /// Grows for the waiter that the queue has just picked, unless there are wakers to call first.
     pub(super) fn grow(&self, mut state: Guard<'_, T>) {
         let ticket = state.queue.grower.expect("the caller has checked");
-        let class = state.queue.requests[&ticket].class;
-        // A later request may have been let past, into a chunk that this one meant to trade.
-        let Some(plan) = state.heap.plan(class, self.limit) else { return self.settle(state) };
+        let class = state.queue.waiter(ticket).class;
+        // A later request may have been served from a chunk that this one meant to trade.
+        let plan = state.heap.plan(class, state.fairness.closed_to(ticket));
+        let Some(plan) = plan.filter(|_| state.queue.to_wake.is_empty()) else { return };
         let traded = state.heap.withdraw(&plan.traded);
-        state.resizing = true;
-        self.settle(state);
+        state.resizer = Some(thread::current().id());
+        drop(state);
 
-        // New memory enters the heap in one step with serving the queue, so that the request it
+        // New memory enters the heap in one step with serving the queue, so that the waiter it
         // was meant for gets it.
         let mut added = Vec::new();
         let mut add = |addition: &Addition| self.add(addition, |addr, len| added.push((addr, len)));
@@ -43,9 +69,9 @@ impl<T: Tier> Central<T> {
             // The system's limit is lower than ours. Trade as at our own.
             T::collect(self, true);
             let mut state = self.lock();
-            let (free, served) =
-                (state.heap.free_chunks(), !state.queue.requests.contains_key(&ticket));
-            let traded = if served { Vec::new() } else { state.heap.withdraw(&free) };
+            let needed = state.queue.contains(ticket) && !state.heap.fits(class);
+            let free = if needed { state.heap.free_chunks() } else { Vec::new() };
+            let traded = state.heap.withdraw(&free);
             drop(state);
             if !traded.is_empty() {
                 result = (self.release(traded).and_then(|_| self.with_source(|s| s.settle())))
@@ -55,14 +81,14 @@ impl<T: Tier> Central<T> {
 
         let mut state = self.lock();
         added.into_iter().for_each(|(addr, len)| state.add_chunk(addr, len));
-        if let Err(mut error) = result {
-            if let Error::OutOfMemory { reserved, .. } = &mut error {
-                *reserved = state.heap.reserved();
-            }
-            state.queue.note_failure(ticket, error);
+        if let Err(Error::OutOfMemory { reserved, .. }) = &mut result {
+            *reserved = state.heap.reserved();
+        }
+        if let Some(waiter) = state.queue.get_mut(ticket) {
+            waiter.failure = result.err();
         }
         self.end_resize(state);
-        self.gather();
+        self.collect_for_queue();
     }
 
     fn add(&self, addition: &Addition, mut added: impl FnMut(usize, usize)) -> Result<()> {
@@ -90,9 +116,9 @@ impl<T: Tier> Central<T> {
             Ok(_) => tracing::debug!(bytes, ?took, "grew the pool"),
             Err(error) => tracing::debug!(bytes, %error, "could not grow the pool"),
         }
-        let stats = &mut self.lock().stats;
-        stats.pin_calls += 1;
-        stats.pin_time += took;
+        let counters = &mut self.lock().counters;
+        counters.pin_calls += 1;
+        counters.pin_time += took;
         result
     }
 
@@ -112,7 +138,7 @@ impl<T: Tier> Central<T> {
                     tracing::warn!(bytes, %error, "could not give back a chunk; it is written off");
                     let mut state = self.lock();
                     state.heap.write_off(chunk);
-                    state.stats.written_off += bytes;
+                    state.written_off += bytes;
                     released = released.and(Err(error));
                 }
             }
@@ -123,8 +149,8 @@ impl<T: Tier> Central<T> {
     /// Gives back free chunks, largest first, until at most `target` bytes are reserved.
     pub(crate) fn trim_to(&self, target: usize) -> Result<usize> {
         self.process.check()?;
-        self.shrink(true, |free, mut reserved| {
-            let mut chosen = Vec::new();
+        self.shrink(true, |heap, mut free| {
+            let (mut chosen, mut reserved) = (Vec::new(), heap.reserved());
             while reserved > target && !free.is_empty() {
                 // The smallest chunk that is enough, or else the largest.
                 let enough = free.iter().position(|chunk| chunk.len() >= reserved - target);
@@ -137,41 +163,40 @@ impl<T: Tier> Central<T> {
     }
 
     /// Takes all that the tier holds, and gives back the free chunks that `choose` picks. It is
-    /// shown them, shortest first, and the bytes reserved. Unless it may `wait`, chunks that the
+    /// shown the heap and those chunks, shortest first. Unless it may `wait`, chunks that the
     /// GPU is still using are left out.
     pub(super) fn shrink(
         &self,
         wait: bool,
-        choose: impl FnOnce(&mut Vec<Range<usize>>, usize) -> Vec<Range<usize>>,
+        choose: impl FnOnce(&mut Heap, Vec<Range<usize>>) -> Vec<Range<usize>>,
     ) -> Result<usize> {
         T::collect(self, true);
         // Before the resize begins, so that a stuck stream holds up no one's growth.
         let mut busy = self.lock().heap.free_chunks();
         busy.retain(|chunk| !self.with_source(|source| source.is_drained(chunk.clone(), wait)));
         let mut state = self.lock();
-        while state.resizing {
-            state = sync::wait(&self.changed, state, None);
+        while state.resizer.is_some() {
+            state.wait(None);
         }
         self.close_gate(&mut state);
         state.serve();
         let mut free = state.heap.free_chunks();
         free.retain(|chunk| wait || !busy.contains(chunk));
-        let chosen = choose(&mut free, state.heap.reserved());
+        let chosen = choose(&mut state.heap, free);
         let leaving = state.heap.withdraw(&chosen);
-        state.resizing = !leaving.is_empty();
-        self.settle(state);
         if leaving.is_empty() {
             return Ok(0);
         }
+        state.resizer = Some(thread::current().id());
+        drop(state);
         let released = self.release(leaving);
         self.end_resize(self.lock());
         self.with_source(|source| source.settle()).and(released)
     }
 
     fn end_resize(&self, mut state: Guard<'_, T>) {
-        state.resizing = false;
+        state.resizer = None;
         self.changed.notify_all();
-        self.settle(state);
     }
 
     /// Gives back all that can be. The last owner calls this, once no block can still come back.
@@ -195,7 +220,7 @@ impl<T: Tier> Central<T> {
 impl<T: Tier> super::State<T> {
     fn add_chunk(&mut self, addr: usize, len: usize) {
         self.heap.add_chunk(addr, len);
-        self.stats.peak_reserved = self.stats.peak_reserved.max(self.heap.reserved());
-        debug_assert!(self.heap.reserved() <= self.stats.limit);
+        self.counters.peak_reserved = self.counters.peak_reserved.max(self.heap.reserved());
+        debug_assert!(self.heap.reserved() <= self.heap.limit());
     }
 }

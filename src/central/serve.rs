@@ -4,117 +4,179 @@ use std::time::Instant;
 
 use super::{
     State, Tier,
-    queue::{Failure, Patience, Request},
+    queue::{Failure, WaitsFor},
 };
-use crate::carve::Block;
+use crate::{
+    carve::{Block, Class, Place},
+    driver::Fault,
+};
 
-/// What a pass over the queue found for one request.
-enum Turn {
-    Done(Result<Block, Failure>),
-    /// It needs no freed memory kept for it.
-    Aside,
+/// What growing the pool can do for a waiter that no free run serves.
+#[derive(Clone, Copy, Debug)]
+pub(super) enum Growth {
+    /// The waiter may not grow the pool, or the source has refused it.
+    Forbidden,
+    /// It fits under the limit, once the resize that is under way has ended.
+    AfterResize,
+    WithinLimit,
+    /// It needs free chunks to be traded, which waits for all work on the GPU.
+    ByTrade,
+    /// It needs blocks to come back first.
+    NotYet,
+    /// It needs blocks that this fault has written off.
+    Never(Fault),
+}
+
+/// What a pass decides for such a waiter.
+#[derive(Clone, Copy, Debug)]
+pub(super) enum Verdict {
+    Grow,
+    /// As `Grow`, but later requests could still take the chunks that it needs.
+    Trade,
+    /// It waits for blocks to come back.
     Blocked,
+    /// It needs nothing that others hold: it waits for a resize, or is about to be refused.
+    Unblocked,
+    Fail(Fault),
+}
+
+impl Verdict {
+    pub(super) fn of(growth: Growth, waits_for: WaitsFor, copies_help: impl Fn() -> bool) -> Self {
+        match growth {
+            Growth::AfterResize => Verdict::Unblocked,
+            Growth::WithinLimit => Verdict::Grow,
+            Growth::Never(fault) => Verdict::Fail(fault),
+            Growth::NotYet if waits_for == WaitsFor::Holders => Verdict::Blocked,
+            _ if copies_help() => Verdict::Blocked,
+            Growth::ByTrade => Verdict::Trade,
+            Growth::NotYet | Growth::Forbidden => Verdict::Unblocked,
+        }
+    }
 }
 
 impl<T: Tier> State<T> {
-    /// Serves what can be served, oldest first, and picks the request to grow for.
+    /// Serves what can be served, oldest first, and picks the waiter to grow for.
     pub(super) fn serve(&mut self) {
+        let (now, mut last) = (self.clock.now(), 0);
         self.queue.grower = None;
-        let (mut blocked, mut next) = (false, 0);
-        while let Some((&ticket, request)) = self.queue.requests.range(next..).next() {
-            next = ticket + 1;
-            let size = request.class.size();
-            if blocked && !self.queue.fairness.lets_pass(size) {
-                if self.queue.fairness.lets_pass(self.queue.smallest) { continue } else { break }
-            }
-            match self.turn(ticket) {
-                Turn::Done(outcome) => {
-                    if let (true, Ok(block)) = (blocked, &outcome) {
-                        self.queue.fairness.passed(*block);
-                    }
-                    self.queue.finish(ticket, |_| outcome);
+        self.fairness.expire(&mut self.queue, now);
+        while let Some(ticket) = self.queue.front_after(last) {
+            let waiter = self.queue.waiter(ticket);
+            match self.lend(waiter.class, ticket, waiter.may_grow(), now) {
+                Some(block) => {
+                    self.fairness.served(ticket, now);
+                    self.queue.finish(ticket, Ok(block));
                 }
-                Turn::Blocked if !blocked => {
-                    blocked = true;
-                    self.queue.fairness.protect(ticket, size, self.spare(), Instant::now());
-                }
-                Turn::Blocked | Turn::Aside => {}
+                None => self.judge(ticket, now),
             }
+            last = ticket;
         }
-        if !blocked {
-            self.queue.fairness.clear();
+        if self.queue.is_empty() {
+            self.fairness.clear();
         }
     }
 
-    fn turn(&mut self, ticket: u64) -> Turn {
-        let Request { class, patience, ref failure, .. } = self.queue.requests[&ticket];
-        let may_grow = patience >= Patience::Grows && failure.is_none();
-        if let Some(block) = self.heap.take(class) {
-            self.stats.cache_misses += 1;
-            return Turn::Done(Ok(block));
+    /// Carves a block for the request with this ticket, out of the memory that it may have.
+    pub(super) fn lend(
+        &mut self,
+        class: Class,
+        ticket: u64,
+        may_grow: bool,
+        now: Instant,
+    ) -> Option<Block> {
+        if class.size() > self.heap.available() {
+            return None;
         }
-        let copies_may_help = self.copies_may_help(ticket);
-        if may_grow && self.is_changing() {
-            if class.span() <= self.room() {
-                return Turn::Aside;
-            }
-        } else if may_grow {
-            match self.heap.plan(class, self.stats.limit) {
-                Some(plan) if plan.traded.is_empty() => {
-                    self.queue.grower = Some(ticket);
-                    return Turn::Aside;
-                }
-                // Trading is the last resort: it waits for all work on the GPU.
-                Some(_) if copies_may_help && self.heap.has_chunk_for(class) => {}
-                Some(_) => {
-                    self.queue.grower = Some(ticket);
-                    return Turn::Blocked;
-                }
-                None => {
-                    let lost = self.stats.written_off;
-                    let hopeless =
-                        self.heap.taken() == lost || class.size() > self.stats.limit - lost;
-                    if let (true, Some(fault)) = (hopeless, self.lost_by) {
-                        return Turn::Done(Err(Failure::Lost(fault)));
-                    }
-                }
-            }
+        let passes = self.queue.front_after(0).is_some_and(|oldest| oldest < ticket);
+        if passes {
+            self.fairness.search(&self.heap, &self.queue, ticket, now);
         }
-        match copies_may_help || (may_grow && patience == Patience::WaitsForHolders) {
-            true => Turn::Blocked,
-            false => Turn::Aside,
+        let block = self.heap.take_outside(class, self.fairness.closed_to(ticket), may_grow)?;
+        if passes {
+            self.fairness.passed(block, ticket, now);
+        }
+        self.counters.cache_misses += 1;
+        Some(block)
+    }
+
+    fn judge(&mut self, ticket: u64, now: Instant) {
+        let (waiter, closed) = (self.queue.waiter(ticket), self.fairness.closed_to(ticket));
+        let (class, growth) = (waiter.class, self.growth(ticket, closed));
+        let verdict = Verdict::of(growth, waiter.waits_for, || match growth {
+            // A copy is worth waiting for only if it would make the trade needless.
+            Growth::ByTrade => self.heap.has_chunk_for(class) && self.copies_help(ticket, false),
+            _ => self.copies_may_help(ticket),
+        });
+        let is_held_up = closed != Place::NONE
+            && matches!(growth, Growth::NotYet | Growth::Forbidden)
+            && (self.heap.fits(class)
+                || waiter.may_grow() && self.heap.plan(class, Place::NONE).is_some());
+        if is_held_up {
+            self.fairness.holds_up(now);
+        }
+        let waiter = self.queue.get_mut(ticket).expect("it is at the front");
+        waiter.is_held_up = is_held_up;
+        waiter.is_blocked = matches!(verdict, Verdict::Blocked | Verdict::Trade);
+        match verdict {
+            Verdict::Grow | Verdict::Trade => self.queue.grower = Some(ticket),
+            Verdict::Fail(fault) => self.queue.finish(ticket, Err(Failure::Lost(fault))),
+            Verdict::Blocked | Verdict::Unblocked => {}
         }
     }
 
-    /// Whether this queued request should wait for the dropped copies to end.
+    fn growth(&self, ticket: u64, closed: &Place) -> Growth {
+        let (waiter, heap, lost) = (self.queue.waiter(ticket), &self.heap, self.written_off);
+        if !waiter.may_grow() {
+            return Growth::Forbidden;
+        }
+        if self.is_resize_pending() {
+            let fits = waiter.class.span() <= heap.room();
+            return if fits { Growth::AfterResize } else { Growth::NotYet };
+        }
+        let is_hopeless = heap.taken() == lost || waiter.class.size() > heap.limit() - lost;
+        match (heap.plan(waiter.class, closed), self.lost_by) {
+            (Some(plan), _) if plan.traded.is_empty() => Growth::WithinLimit,
+            (Some(_), _) => Growth::ByTrade,
+            (None, Some(fault)) if is_hopeless => Growth::Never(fault),
+            (None, _) => Growth::NotYet,
+        }
+    }
+
+    /// Whether this waiter should wait for the dropped copies to end.
     pub(super) fn copies_may_help(&self, ticket: u64) -> bool {
-        let request = &self.queue.requests[&ticket];
-        let unreachable = if request.failure.is_some() { self.room() } else { 0 };
-        request.patience >= Patience::WaitsForCopies
-            && self.dropped > self.queue.fairness.futile_for(ticket)
-            && self.spare() - unreachable + self.dropped >= request.class.size()
+        self.copies_help(ticket, self.queue.waiter(ticket).may_grow())
+    }
+
+    /// As [`Self::copies_may_help`], given whether the pool may grow or trade once they have.
+    fn copies_help(&self, ticket: u64, then_grow: bool) -> bool {
+        let waiter = self.queue.waiter(ticket);
+        let unreachable = if waiter.may_grow() { 0 } else { self.heap.room() };
+        let bytes = self.heap.available() - unreachable + self.dropped;
+        if waiter.waits_for < WaitsFor::Copies || self.dropped == 0 || bytes < waiter.class.size() {
+            return false;
+        }
+        // Later requests may drop copies for ever, so theirs count only if they can make a place.
+        let find_place = |may_grow| {
+            let returning = self.fairness.returning(ticket, waiter);
+            self.heap.find_place(waiter.class, may_grow, returning).is_some()
+        };
+        if self.fairness.has_older_copy(ticket, self.dropped) || waiter.has_place.get() {
+            return true;
+        }
+        waiter.has_place.set(find_place(false));
+        waiter.has_place.get() || then_grow && find_place(true)
     }
 
     /// Whether a resize is under way or due.
-    pub(super) fn is_changing(&self) -> bool {
-        self.resizing || self.queue.grower.is_some()
+    pub(super) fn is_resize_pending(&self) -> bool {
+        self.resizer.is_some() || self.queue.grower.is_some()
     }
 
-    /// Whether growing cannot be counted on for the queue: it has more than one request, or one
+    /// Whether growing cannot be counted on for the queue: it has more than one waiter, or one
     /// that does not fit under the limit, or the source has failed.
     pub(super) fn is_short(&self) -> bool {
-        let Some(first) = self.queue.requests.values().next() else { return false };
-        let grows = first.patience >= Patience::Grows && first.failure.is_none();
-        self.queue.requests.len() > 1 || !grows || first.class.span() > self.room()
-    }
-
-    /// Bytes of the limit that are not reserved.
-    pub(crate) fn room(&self) -> usize {
-        self.stats.limit - self.heap.reserved()
-    }
-
-    /// Bytes of the limit that are not taken.
-    pub(super) fn spare(&self) -> usize {
-        self.stats.limit - self.heap.taken()
+        self.queue.front().next().is_some_and(|(_, first)| {
+            self.queue.len() > 1 || !first.may_grow() || first.class.span() > self.heap.room()
+        })
     }
 }

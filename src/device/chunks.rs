@@ -51,6 +51,10 @@ pub(super) struct DeviceChunks {
 }
 
 impl Chunks for DeviceChunks {
+    fn capacity(&self) -> usize {
+        crate::driver::memory::device_total(&self.recorder.context).unwrap_or(0)
+    }
+
     fn acquire(&self, _: Option<usize>, len: usize) -> Result<usize> {
         let stream = self.recorder.stream();
         let addr = (self.pool.alloc(len, stream))
@@ -72,7 +76,7 @@ impl Chunks for DeviceChunks {
         for fence in self.pending.remove(chunk.clone()) {
             fence.event().hold_back(stream, &scope)?;
         }
-        // SAFETY: by the caller's promise no lease holds any of the chunk, and the stream now
+        // SAFETY: a chunk is released only when no lease holds any of it, and the stream now
         // follows all the work of those that did.
         Ok(unsafe { self.pool.free(chunk.start, stream) }?)
     }

@@ -173,7 +173,7 @@ impl DevicePool {
         let mut blocks = std::mem::take(&mut *core.tier.captured.lock());
         blocks.iter_mut().for_each(|idle| idle.uses.retired = None);
         let bytes = blocks.iter().map(|idle| idle.block.size()).sum();
-        core.lock().stats.written_off -= bytes;
+        core.lock().undo_write_off(bytes);
         core.uncache(blocks, None);
         Ok(bytes)
     }
@@ -187,6 +187,12 @@ impl DevicePool {
     /// The blocks by size class.
     pub fn class_stats(&self) -> ClassStats {
         if self.core().process.forked() { ClassStats::default() } else { self.core().class_stats() }
+    }
+
+    #[cfg(feature = "__audit")]
+    #[doc(hidden)]
+    pub fn audit(&self) -> crate::Audit {
+        self.core().audit()
     }
 
     #[inline]
@@ -241,7 +247,7 @@ impl DevicePool {
     fn take_free(&self, class: Class, stream: StreamId) -> Option<Block> {
         let core = self.core();
         core.evict_ended(stream);
-        let block = core.lock().take(class);
+        let block = if core.needs_empty_caches(class) { None } else { core.lock().take(class) };
         block.or_else(|| {
             core.sweep(Some(stream));
             core.lock().take(class)

@@ -20,9 +20,9 @@ use super::{
     uses::{Retired, Uses},
 };
 use crate::{
-    ClassStats, Stats,
+    ClassStats, PoolKind, Stats,
     carve::{Block, Class},
-    central::{CLOSED, State, Tier},
+    central::{CLOSED, Tier},
     driver::{StreamId, stream},
 };
 
@@ -82,6 +82,7 @@ pub(super) struct Shard {
 }
 
 pub(super) struct Device {
+    ordinal: u32,
     shards: [CachePadded<Mutex<Shard>>; SHARDS],
     /// Held while blocks are between the shards and the heap, so that none is overlooked.
     sweeping: Mutex<()>,
@@ -94,6 +95,7 @@ pub(super) struct Device {
 impl Device {
     pub(super) fn new(pending: &Arc<Pending>, recorder: &Arc<Recorder>) -> Device {
         Device {
+            ordinal: recorder.context.ordinal() as u32,
             shards: std::array::from_fn(|_| CachePadded::default()),
             sweeping: Mutex::default(),
             pending: Arc::downgrade(pending),
@@ -128,9 +130,11 @@ impl Shard {
 impl Tier for Device {
     type Locked = ();
 
-    /// Emptying a shard takes driver calls, so it is left to `collect`.
-    fn reclaim(_: &Core, _: &mut State<Device>) {}
+    fn kind(&self) -> PoolKind {
+        PoolKind::Device(self.ordinal)
+    }
 
+    /// Emptying a shard takes driver calls, so it is done here and not in `reclaim`.
     fn collect(core: &Core, short: bool) {
         if short {
             core.sweep(None);
@@ -266,7 +270,6 @@ impl Core {
                 Some(Retired::Lost(fault)) => state.write_off(block, fault),
             }
         }
-        self.settle(state);
     }
 
     /// The work that a block fresh from the heap must wait for.
@@ -285,6 +288,16 @@ impl Core {
             rounding += shard.rounding;
         }
         Stats { cache_hits, rounding, ..self.lock().stats(cached, 0) }
+    }
+
+    #[cfg(feature = "__audit")]
+    pub(super) fn audit(&self) -> crate::Audit {
+        let mut cached = Vec::new();
+        for shard in self.tier.shards.iter().map(|shard| shard.lock()) {
+            let blocks = shard.bins.values().flat_map(|bin| bin.ready.iter().chain(&bin.strayed));
+            cached.extend(blocks.map(|idle| idle.block));
+        }
+        self.lock().audit(cached.into_iter())
     }
 
     pub(super) fn class_stats(&self) -> ClassStats {

@@ -208,7 +208,7 @@ impl Slot {
             tally: Tally::default(),
             shelf: UnsafeCell::new(Shelf::new(core.tier.depot.bound)),
         });
-        let key = core.lock().local.caches.insert(Arc::clone(&cache));
+        let key = core.with_local(|local| local.caches.insert(Arc::clone(&cache)));
         Slot { core: core.share(), cache, key }
     }
 }

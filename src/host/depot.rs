@@ -35,8 +35,16 @@ impl Depot {
         self.bytes.load(Relaxed)
     }
 
-    pub(super) fn count(&self, class: Class) -> usize {
-        self.queue(class).map_or(0, |queue| queue.len() * batch_len(class, self.bound))
+    /// Shows `visit` every block. No other thread may be using the depot.
+    pub(super) fn visit(&self, mut visit: impl FnMut(Block)) {
+        for class in (0..BINS).map(Class::from_index) {
+            let Some(queue) = self.queue(class) else { continue };
+            for batch in (0..queue.len()).filter_map(|_| queue.pop()) {
+                let entries = &batch[..batch_len(class, self.bound)];
+                entries.iter().for_each(|&(addr, id)| visit(Block { addr, id, class }));
+                queue.force_push(batch);
+            }
+        }
     }
 
     /// Takes `block` and the rest of a batch from a shelf that has a surplus of them.

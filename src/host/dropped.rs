@@ -54,7 +54,7 @@ impl Inbox {
 impl State<Host> {
     #[inline]
     pub(super) fn drop_after_copies(&mut self, dropped: Dropped) {
-        self.expect_back(dropped.block);
+        self.copy_dropped(dropped.block);
         self.local.inbox.bytes += dropped.block.size();
         self.local.inbox.copies.push(dropped);
     }
@@ -63,16 +63,16 @@ impl State<Host> {
 impl Core {
     /// Frees the blocks of dropped copies that have ended. Unless `exact`, a few may stay.
     pub(super) fn collect(&self, exact: bool) {
-        if self.lock().dropped == 0 {
+        if !self.lock().has_dropped_copies() {
             return;
         }
         let mut copies = self.tier.copies.lock();
-        let mut unswept = {
-            let inbox = &mut self.lock().local.inbox;
+        let mut unswept = self.with_local(|local| {
+            let inbox = &mut local.inbox;
             let spare = Vec::with_capacity(inbox.copies.len());
             inbox.bytes = 0;
             mem::replace(&mut inbox.copies, spare)
-        };
+        });
         let (mut ended, mut markers) =
             (Vec::with_capacity(unswept.len()), Vec::with_capacity(unswept.len()));
         loop {
@@ -103,14 +103,8 @@ impl Core {
         let mut state = self.lock();
         state.local.inbox.streams = copies.streams();
         drop(copies);
-        for &(block, result) in &ended {
-            state.dropped -= block.size();
-            match result {
-                Ok(()) => state.give(block),
-                Err(fault) => state.write_off(block, Some(fault)),
-            }
-        }
-        self.settle(state);
+        ended.iter().for_each(|&(block, result)| state.copy_ended(block, result));
+        drop(state);
         for (block, fault) in ended.iter().filter_map(|(block, r)| Some((block, r.err()?))) {
             tracing::error!(%fault, bytes = block.size(), "a dropped copy's block is written off");
         }

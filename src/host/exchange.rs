@@ -54,7 +54,7 @@ impl Own<'_> {
         });
         let with_lock = || {
             self.with_lock(|shelf, state| {
-                (!state.is_gated()).then(|| shelf.make_room(block, |block| state.heap.give(block)))
+                (!state.is_gate_closed()).then(|| shelf.make_room(block, |block| state.give(block)))
             })
         };
         without_lock.or_else(with_lock).is_some()
@@ -64,16 +64,22 @@ impl Own<'_> {
     #[inline(always)]
     fn carve(self, class: Class, ahead: usize) -> Option<Block> {
         self.with_lock(|shelf, state| {
-            if state.is_gated() || state.local.inbox.collection_is_due() {
+            if state.is_gate_closed() || state.local.inbox.collection_is_due() {
                 shelf.wants(class);
                 return None;
             }
-            shelf.settle_last(|block| state.heap.give(block));
+            let before = shelf.bytes();
+            shelf.settle_last(|block| state.give(block));
+            let was_last = before - shelf.bytes();
+            if self.core.needs_empty_caches(class) && self.core.tier.cached(&state.local) > was_last
+            {
+                return None;
+            }
             let block = state.take(class)?;
             for _ in 0..ahead {
-                let Some(extra) = state.heap.take(class) else { break };
+                let Some(extra) = state.take_ahead(class) else { break };
                 if !shelf.push(extra) {
-                    state.heap.give(extra);
+                    state.give(extra);
                     break;
                 }
             }
@@ -89,12 +95,21 @@ impl Core {
         let take = || Own::find(self).and_then(|own| own.take(class));
         let after_collecting = |exact| {
             self.collect(exact);
-            take().or_else(|| self.lock().take(class))
+            take().or_else(|| self.carve(class))
         };
         let untried = Own::recent(self).is_none();
         untried
             .then(take)
             .flatten()
             .or_else(|| [false, true].into_iter().find_map(after_collecting))
+    }
+
+    /// A block from a free run, without the thread's cache.
+    fn carve(&self, class: Class) -> Option<Block> {
+        let mut state = self.lock();
+        if self.needs_empty_caches(class) {
+            self.close_gate(&mut state);
+        }
+        state.take(class)
     }
 }

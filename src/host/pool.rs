@@ -58,7 +58,7 @@ impl Pool {
     }
 
     pub(super) fn around(core: Arc<Core>) -> Pool {
-        core.lock().local.keep_alive = Some(Arc::clone(&core));
+        core.with_local(|local| local.keep_alive = Some(Arc::clone(&core)));
         Pool { _handles: Arc::new(Handles(Arc::clone(&core))), core }
     }
 
@@ -164,6 +164,12 @@ impl Pool {
     /// The blocks by size class. Counting them holds up other threads for some microseconds.
     pub fn class_stats(&self) -> ClassStats {
         if self.core.process.forked() { ClassStats::default() } else { self.core.class_stats() }
+    }
+
+    #[cfg(feature = "__audit")]
+    #[doc(hidden)]
+    pub fn audit(&self) -> crate::Audit {
+        self.core.audit()
     }
 
     pub(crate) fn limit(&self) -> usize {

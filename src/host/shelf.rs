@@ -92,7 +92,20 @@ impl Shelf {
         self.binned + self.last.map_or(0, Block::size)
     }
 
-    pub(super) fn count(&self, class: Class) -> usize {
+    pub(super) fn blocks(&self) -> impl Iterator<Item = Block> {
+        let node = |index: u16| self.nodes.get(usize::from(index));
+        let binned = self.bins.iter().enumerate().flat_map(move |(index, bin)| {
+            let nodes = std::iter::successors(node(bin.head), move |before| node(before.next));
+            nodes.map(move |node| Block {
+                addr: node.addr,
+                id: node.id as usize,
+                class: Class::from_index(index),
+            })
+        });
+        binned.chain(self.last)
+    }
+
+    fn count(&self, class: Class) -> usize {
         let last = self.last.is_some_and(|block| block.class == class);
         self.bins.get(class.index()).map_or(0, |bin| bin.len.into()) + usize::from(last)
     }

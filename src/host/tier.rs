@@ -15,8 +15,9 @@ use super::{
     shelf,
 };
 use crate::{
-    ClassStats, Source, Stats,
-    central::{Guard, State, Tier},
+    ClassStats, PoolKind, Source, Stats,
+    carve::Block,
+    central::{Guard, Tier},
     flight::{Events, Queues},
     os::backoff::Backoff,
     source::Hygiene,
@@ -59,6 +60,20 @@ impl Host {
         }
     }
 
+    /// One of the figures, over all threads.
+    fn sum(&self, local: &Locked, figure: fn(&Tally) -> &AtomicUsize) -> usize {
+        let tallies = local.caches.iter().map(|(_, cache)| &cache.tally).chain([&*self.tally]);
+        let sum = tallies.fold(0_usize, |sum, tally| sum.wrapping_add(figure(tally).load(Relaxed)));
+        // Read on the move, a subtraction can be seen without its addition.
+        sum.cast_signed().max(0).cast_unsigned()
+    }
+
+    /// Bytes in the thread caches and the depot.
+    pub(super) fn cached(&self, local: &Locked) -> usize {
+        let caches = local.caches.iter().map(|(_, cache)| cache.bytes.load(Relaxed));
+        caches.sum::<usize>() + self.depot.bytes()
+    }
+
     pub(super) fn is_torn_down(&self) -> bool {
         self.torn_down.load(Relaxed)
     }
@@ -67,15 +82,22 @@ impl Host {
 impl Tier for Host {
     type Locked = Locked;
 
-    fn reclaim(core: &Core, state: &mut State<Host>) {
-        let State { heap, local, .. } = state;
+    fn kind(&self) -> PoolKind {
+        PoolKind::Host
+    }
+
+    fn reclaim(&self, local: &Locked, mut give: impl FnMut(Block)) {
         let empty = |shelf: &mut shelf::Shelf| {
-            shelf.drain(|block| heap.give(block));
+            shelf.drain(&mut give);
             shelf.credit.shortage();
         };
-        // SAFETY: the state is the locked one, and the gate has just closed.
+        // SAFETY: `local` is under the central lock, and the gate has just closed.
         unsafe { cache::visit_all(&local.caches, empty) };
-        core.tier.depot.drain(|block| heap.give(block));
+        self.depot.drain(give);
+    }
+
+    fn held_in_flight(&self, local: &Locked) -> usize {
+        self.sum(local, |tally| &tally.flying)
     }
 
     fn collect(core: &Core, _: bool) {
@@ -104,14 +126,13 @@ impl Core {
     /// Unlocks after an owner has given up its hold, and ends the pool if that was the last.
     /// The caller must keep this struct alive by other means.
     pub(super) fn let_go(&self, mut state: Guard<'_, Host>) {
-        let held = state.heap.taken() - state.dropped - state.stats.written_off;
-        let last =
-            if state.local.closed && held == 0 { state.local.keep_alive.take() } else { None };
-        self.settle(state);
+        let is_last = state.local.closed && state.held() == 0;
+        let last = if is_last { state.local.keep_alive.take() } else { None };
+        drop(state);
         if last.is_some() {
             let backoff = Backoff::new();
             self.collect(true);
-            while self.lock().dropped > 0 {
+            while self.lock().has_dropped_copies() {
                 backoff.pause();
                 self.collect(true);
             }
@@ -124,34 +145,35 @@ impl Core {
     pub(super) fn stats(&self) -> Stats {
         self.collect(true);
         let state = self.lock();
-        let caches = || state.local.caches.iter().map(|(_, cache)| cache);
-        let sum = |figure: fn(&Tally) -> &AtomicUsize| {
-            let tallies = caches().map(|cache| &cache.tally).chain([&*self.tier.tally]);
-            let sum =
-                tallies.fold(0_usize, |sum, tally| sum.wrapping_add(figure(tally).load(Relaxed)));
-            // Read on the move, a subtraction can be seen without its addition.
-            sum.cast_signed().max(0).cast_unsigned()
-        };
-        let cached = caches().map(|cache| cache.bytes.load(Relaxed)).sum::<usize>();
+        let (tier, local) = (&self.tier, &state.local);
         Stats {
-            cache_hits: sum(|tally| &tally.hits) as u64,
-            rounding: sum(|tally| &tally.rounding),
-            ..state.stats(cached + self.tier.depot.bytes(), sum(|tally| &tally.flying))
+            cache_hits: tier.sum(local, |tally| &tally.hits) as u64,
+            rounding: tier.sum(local, |tally| &tally.rounding),
+            ..state.stats(tier.cached(local), tier.held_in_flight(local))
         }
     }
 
     pub(super) fn class_stats(&self) -> ClassStats {
         self.collect(true);
-        let state = self.lock();
-        let mut cached = state.heap.census();
-        cached.iter_mut().for_each(|(&class, count)| *count = self.tier.depot.count(class));
-        self.pause(&state, || {
-            let count = |shelf: &mut shelf::Shelf| {
-                cached.iter_mut().for_each(|(&class, count)| *count += shelf.count(class));
-            };
-            // SAFETY: the state is locked, and `pause` keeps the gate closed.
-            unsafe { cache::visit_all(&state.local.caches, count) };
+        let (state, mut cached) = (self.lock(), std::collections::BTreeMap::new());
+        self.visit_cached(&state, |block| *cached.entry(block.class).or_insert(0) += 1);
+        state.class_stats(|class| cached.get(&class).copied().unwrap_or(0))
+    }
+
+    #[cfg(feature = "__audit")]
+    pub(super) fn audit(&self) -> crate::Audit {
+        let (state, mut cached) = (self.lock(), Vec::new());
+        self.visit_cached(&state, |block| cached.push(block));
+        state.audit(cached.into_iter())
+    }
+
+    /// Shows `visit` every cached block, and leaves each where it is.
+    fn visit_cached(&self, state: &Guard<'_, Host>, mut visit: impl FnMut(Block)) {
+        self.pause_caches(state, || {
+            let each = |shelf: &mut shelf::Shelf| shelf.blocks().for_each(&mut visit);
+            // SAFETY: the state is locked, and `pause_caches` keeps the gate closed.
+            unsafe { cache::visit_all(&state.local.caches, each) };
+            self.tier.depot.visit(visit);
         });
-        state.class_stats(|class| cached[&class])
     }
 }

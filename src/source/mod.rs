@@ -102,6 +102,11 @@ pub(crate) trait Chunks: Send + Sync {
         chunks_of(limit, MAX_FIRST_STEP)
     }
 
+    /// How much memory of this kind there is in all.
+    fn capacity(&self) -> usize {
+        memory::usable().unwrap_or(0)
+    }
+
     /// The address of `len` new bytes, aligned to a page. On the host they are all zero.
     /// `at` is where the piece goes, for [`Layout::Pieces`].
     fn acquire(&self, at: Option<usize>, len: usize) -> Result<usize>;

@@ -4,13 +4,13 @@ use super::*;
 
 /// The MiB to give back and to ask for, given the MiB of some full chunks and of some free ones.
 fn chunk_plan(full: usize, free: &[usize], request: usize, limit: usize) -> Option<(usize, usize)> {
-    let mut heap = chunks(&[]);
+    let mut heap = chunks(limit * MIB, &[]);
     if full > 0 {
         heap.add_chunk(BASE, full * MIB);
         take(&mut heap, full * MIB);
     }
     (1..).zip(free).for_each(|(index, len)| heap.add_chunk(address(index), len * MIB));
-    let plan = heap.plan(class(request * MIB), limit * MIB)?;
+    let plan = heap.plan(class(request * MIB), Place::NONE)?;
     let Addition::Chunk { wanted, least } = plan.addition else { panic!("{plan:?}") };
     assert_eq!((least, wanted % MIB), (request * MIB, 0));
     Some((plan.traded.iter().map(|chunk| chunk.len() / MIB).sum(), wanted / MIB))
@@ -18,8 +18,8 @@ fn chunk_plan(full: usize, free: &[usize], request: usize, limit: usize) -> Opti
 
 /// The pieces to give back and to map.
 fn piece_plan(map: &str, request: usize, room: usize) -> Option<(Vec<usize>, Vec<usize>)> {
-    let heap = pieces(map);
-    let plan = heap.plan(class(request * MIB), heap.reserved() + room * MIB)?;
+    let heap = pieces(map, room);
+    let plan = heap.plan(class(request * MIB), Place::NONE)?;
     let Addition::Pieces { at, len: MIB } = plan.addition else { panic!("{plan:?}") };
     let index = |address| (address - BASE) / MIB;
     Some((
@@ -48,7 +48,7 @@ fn a_chunk_is_a_share_of_the_pool_in_whole_requests() {
 
 #[test]
 fn a_chunk_for_slots_is_whole_slabs() {
-    let plan = chunks(&[]).plan(class(3 * KIB), GIB).unwrap();
+    let plan = chunks(GIB, &[]).plan(class(3 * KIB), Place::NONE).unwrap();
     let wanted = STEP / (12 * KIB) * 12 * KIB;
     assert_eq!(plan.addition, Addition::Chunk { wanted, least: PAGE });
 }
@@ -58,6 +58,7 @@ fn a_pool_of_free_chunks_that_are_all_too_small_gets_headroom() {
     assert_eq!(chunk_plan(150, &[50, 100], 102, 9999), Some((0, 200)));
     assert_eq!(chunk_plan(152, &[50, 100], 102, 9999), Some((0, 102)));
     assert_eq!(chunk_plan(0, &[1000], 1002, 9999), Some((0, 1002 + 256)));
+    assert_eq!(chunk_plan(0, &[100], 1, 400), Some((0, 32)), "this one is not too small");
     assert_eq!(chunk_plan(0, &[100], 102, 250), Some((0, 150)));
 }
 
@@ -88,10 +89,10 @@ fn only_pieces_outside_the_new_block_are_traded_for_it() {
 #[test]
 fn a_reserve_is_one_range_that_is_rounded_as_a_lease_is_but_within_the_limit() {
     let chunk = |bytes| Some(Addition::Chunk { wanted: bytes, least: bytes });
-    assert_eq!(chunks(&[]).plan_reserve(0, GIB), None);
-    assert_eq!(chunks(&[]).plan_reserve(1, GIB), chunk(PAGE));
-    assert_eq!(chunks(&[]).plan_reserve(33 * MIB, GIB), chunk(34 * MIB));
-    assert_eq!(chunks(&[]).plan_reserve(33 * MIB, 33 * MIB), chunk(33 * MIB));
-    let pieces = pieces("____").plan_reserve(MIB + 1, GIB);
+    assert_eq!(chunks(GIB, &[]).plan_reserve(0), None);
+    assert_eq!(chunks(GIB, &[]).plan_reserve(1), chunk(PAGE));
+    assert_eq!(chunks(GIB, &[]).plan_reserve(33 * MIB), chunk(34 * MIB));
+    assert_eq!(chunks(33 * MIB, &[]).plan_reserve(33 * MIB), chunk(33 * MIB));
+    let pieces = pieces("____", 4).plan_reserve(MIB + 1);
     assert_eq!(pieces, Some(Addition::Pieces { at: vec![piece(0), piece(1)], len: MIB }));
 }

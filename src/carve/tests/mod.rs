@@ -3,8 +3,9 @@
 mod fit;
 mod growth;
 mod model;
+mod place;
 
-use super::{Addition, Block, Class, Heap, Layout, PAGE};
+use super::{Addition, Block, Class, Heap, Layout, PAGE, Place};
 use crate::{GIB, KIB, MIB};
 
 const STEP: usize = 32 * MIB;
@@ -18,9 +19,9 @@ fn take(heap: &mut Heap, bytes: usize) -> Block {
     heap.take(class(bytes)).unwrap()
 }
 
-/// A heap of free chunks of these lengths. Each starts at its [`address`].
-fn chunks(lens: &[usize]) -> Heap {
-    let mut heap = Heap::new(Layout::Chunks { step: STEP });
+/// A heap of free chunks of these lengths, under a limit. Each starts at its [`address`].
+fn chunks(limit: usize, lens: &[usize]) -> Heap {
+    let mut heap = Heap::new(Layout::Chunks { step: STEP }, limit);
     lens.iter().enumerate().for_each(|(index, &len)| heap.add_chunk(address(index), len));
     heap
 }
@@ -30,8 +31,11 @@ fn address(chunk: usize) -> usize {
 }
 
 /// A heap of 1 MiB pieces, from a map of them: `#` is taken, `.` is free, and `_` is a hole.
-fn pieces(map: &str) -> Heap {
-    let mut heap = Heap::new(Layout::Pieces { base: BASE, len: map.len() * MIB, piece: MIB });
+/// The limit leaves `room` for this many more.
+fn pieces(map: &str, room: usize) -> Heap {
+    let limit = (map.replace('_', "").len() + room) * MIB;
+    let mut heap =
+        Heap::new(Layout::Pieces { base: BASE, len: map.len() * MIB, piece: MIB }, limit);
     for wanted in ["#", "."] {
         for (index, _) in map.match_indices(wanted) {
             heap.add_chunk(piece(index), MIB);

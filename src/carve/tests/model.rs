@@ -60,7 +60,7 @@ impl Model {
     }
 
     fn grow(&mut self, class: Class) -> Option<Block> {
-        let plan = self.heap.plan(class, self.limit)?;
+        let plan = self.heap.plan(class, Place::NONE)?;
         self.release(&plan.traded);
         let added: Vec<_> = match plan.addition {
             Addition::Pieces { at, len } => at.into_iter().map(|at| at..at + len).collect(),
@@ -71,12 +71,14 @@ impl Model {
         };
         added.iter().for_each(|chunk| self.heap.add_chunk(chunk.start, chunk.len()));
         self.chunks.extend(added);
-        Some(self.heap.take(class).expect("the plan was for this block"))
+        Some(
+            self.heap.take_outside(class, Place::NONE, false).expect("the plan was for this block"),
+        )
     }
 
     fn lease(&mut self, class: Class, only_runs: bool) {
         let fits = self.gaps().into_iter().any(|gap| gap >= class.size());
-        let block = self.heap.take(class);
+        let block = self.heap.take_outside(class, Place::NONE, false);
         assert!(block.is_some() == fits || !only_runs);
         let Some(block) = block.or_else(|| self.grow(class)) else { return };
         let align = PAGE.min(1 << class.size().trailing_zeros());
@@ -94,6 +96,13 @@ impl Model {
         let mut census = BTreeMap::new();
         self.held.iter().for_each(|block| *census.entry(block.class).or_default() += 1);
         assert_eq!(heap.census(), census);
+        let walk = heap.walk();
+        assert_eq!((walk.reserved, walk.free), (heap.reserved(), gaps.iter().sum()));
+        assert!(walk.taken.into_iter().eq(census.iter().map(|(class, &n)| (class.size(), n))));
+        assert_eq!(
+            (heap.blocks(), heap.largest_free_run()),
+            (self.held.len(), walk.largest_free_run)
+        );
         if only_runs {
             assert_eq!(heap.runs.free_from(0).count(), gaps.len());
             assert_eq!(heap.largest_free_run(), gaps.into_iter().max().unwrap_or(0));
@@ -106,7 +115,7 @@ impl Model {
 fn run(limit: usize, only_runs: bool, size: fn(&mut fastrand::Rng) -> usize) {
     let pieces = Layout::Pieces { base: BASE, len: 2 * limit, piece: limit / 32 };
     for layout in [Layout::Chunks { step: STEP.min(limit / 8) }, pieces] {
-        let (heap, mut rng) = (Heap::new(layout), fastrand::Rng::with_seed(1));
+        let (heap, mut rng) = (Heap::new(layout, limit), fastrand::Rng::with_seed(1));
         let mut model = Model { heap, limit, chunks: vec![], held: vec![], next_address: BASE };
         for step in 0..1200 {
             // Waves, so that the heap fills and empties.

@@ -42,14 +42,14 @@ fn with_room_to_grow_the_tier_keeps_what_is_costly_to_take_back() {
 #[test]
 fn a_request_that_may_grow_waits_for_anothers_growth_and_no_other_does() {
     let rig = Rig::new(8, &[]);
-    rig.lock().resizing = true;
+    rig.lock().resizer = Some(thread::current().id());
     assert_eq!(cause(rig.lease(4, Wait::Never)), Shortage::NotReserved);
     thread::scope(|scope| {
         let (rig, before) = (&rig, rig.ledger().collections);
         let leases = [Wait::Within(Duration::ZERO), Wait::ForCopies]
             .map(|wait| scope.spawn(move || rig.lease(4, wait)));
         eventually(|| rig.ledger().collections > before + 20);
-        rig.lock().resizing = false;
+        rig.lock().resizer = None;
         leases.into_iter().for_each(|lease| _ = lease.join().unwrap().unwrap());
     });
     assert_eq!((rig.stats().waits, rig.stats().refusals), (0, 1));
@@ -74,7 +74,7 @@ fn a_refusal_names_its_cause_and_is_counted_once() {
     let _rest = [16, 8].map(|size| rig.take(size));
     assert_eq!(cause(rig.lease(4, Wait::Never)), Shortage::NotReserved);
 
-    // A request that is small enough to pass a waiter is not refused because of it.
+    // A waiter that has no place yet is not the cause.
     let mut waiter = pin!(rig.acquire_async(class(32), 32 * MIB));
     assert!(poll(waiter.as_mut()).is_pending());
     assert_eq!(cause(rig.lease(4, Wait::Never)), Shortage::NotReserved);
@@ -106,4 +106,34 @@ fn waiting_for_growth_is_not_counted_as_a_wait() {
         assert_eq!(rig.stats().waits, waits);
     }
     assert!(!rig.is_closed(), "a future that was dropped is still queued");
+}
+
+#[test]
+fn a_request_that_only_dropped_copies_keep_from_a_block_is_told_so() {
+    let rig = Rig::new(16, &[12]);
+    let _blocks = (rig.take(6), rig.fly(4));
+    let causes = [6, 7, 8].map(|size| cause(rig.lease(size, Wait::Never)));
+    assert_eq!(causes, [Shortage::InFlight, Shortage::Full, Shortage::Full]);
+}
+
+#[test]
+fn a_waiter_that_acts_for_itself_collects_before_it_grows_or_gives_up() {
+    use super::super::acquire::{Situation, Step};
+    let all = Situation {
+        is_grower: true,
+        awaits_resize: true,
+        awaits_copies: true,
+        tier_has_more: true,
+    };
+    let nothing = Situation::default();
+    for (situation, step) in [
+        (all, Step::Collect),
+        (Situation { tier_has_more: false, ..all }, Step::Grow),
+        (Situation { is_grower: false, ..all }, Step::AwaitResize),
+        (Situation { awaits_copies: true, tier_has_more: true, ..nothing }, Step::AwaitCopies),
+        (Situation { tier_has_more: true, ..nothing }, Step::Collect),
+        (nothing, Step::GiveUp),
+    ] {
+        assert_eq!(situation.next_step(), step, "{situation:?}");
+    }
 }

@@ -1,110 +1,134 @@
-//! Who may pass the head, on a clock that the test moves.
+//! When a place is kept for a waiter, and for how long, on a clock that the test moves.
 
-use super::{super::fairness::Fairness, *};
+use super::{super::helper::Task, *};
 
-const HEAD: u64 = 5;
-
-/// A head of 64 MiB.
-struct Line {
-    fairness: Fairness,
-    now: Instant,
+/// A pool of 8 MiB, and the ticket of a waiter for all of it whom only a passing block keeps out.
+fn with_a_waiter() -> (Rig, u64, Block) {
+    let rig = Rig::new(8, &[8]).simulated();
+    let older = rig.take(1);
+    let (ticket, passed) = (rig.queue(class(8)), pass(&rig, 1).unwrap());
+    rig.give(older);
+    (rig, ticket, passed)
 }
 
-impl Line {
-    fn new() -> Line {
-        let mut line = Line { fairness: Fairness::default(), now: Instant::now() };
-        line.largest_to_pass(0, 0);
-        line
-    }
-
-    /// Serves the queue `after` some milliseconds, with `spare` not taken.
-    fn largest_to_pass(&mut self, after: u64, spare: usize) -> usize {
-        self.now += Duration::from_millis(after);
-        self.fairness.protect(HEAD, 64 * MIB, spare * MIB, self.now);
-        (1..=ANY).take_while(|size| self.fairness.lets_pass(size * MIB)).count()
-    }
-
-    fn pass(&mut self, size: usize) -> Block {
-        self.fairness.passed(block(size));
-        block(size)
-    }
-
-    fn an_older_block_comes_back(&mut self) {
-        self.fairness.came_back(block(100));
-    }
+fn pass(rig: &Rig, size: usize) -> Option<Block> {
+    rig.lock().take(class(size))
 }
 
-const ANY: usize = 99;
-const SMALL: usize = 8;
-
-fn block(size: usize) -> Block {
-    Block { addr: size << 32, id: 0, class: class(size) }
+fn advance(rig: &Rig, milliseconds: u64) {
+    let later = rig.now() + Duration::from_millis(milliseconds);
+    rig.lock().clock.0 = Some(later);
 }
 
-#[test]
-fn only_later_requests_are_behind_the_head_and_only_while_it_is_blocked() {
-    let Line { mut fairness, now } = Line::new();
-    assert_eq!([4, 5, 6].map(|ticket| fairness.is_behind(ticket)), [false, false, true]);
-    fairness.protect(7, MIB, 0, now);
-    assert!(!fairness.is_behind(6) && !fairness.lets_pass(MIB));
-    fairness.clear();
-    assert!(!fairness.is_behind(8) && fairness.lets_pass(MIB));
+/// Queues a request, and gives the milliseconds for which a place holds it up, and its block.
+fn held_up(rig: &Rig) -> (u64, Block) {
+    let ticket = rig.queue(class(1));
+    let task = rig.lock().helper_task();
+    let Some(Task::ServeAt(time)) = task else { return (0, rig.granted(ticket).unwrap()) };
+    let wait = (time - rig.now()).as_millis() as u64;
+    advance(rig, wait - 1);
+    assert_eq!(rig.granted(ticket), None);
+    advance(rig, 1);
+    (wait, rig.granted(ticket).unwrap())
+}
+
+/// Leases the next block, and then drops the last.
+fn replace(rig: &Rig, block: &mut Block) -> u64 {
+    let (wait, next) = held_up(rig);
+    rig.give(mem::replace(block, next));
+    wait
 }
 
 #[test]
-fn nothing_passes_once_only_what_has_passed_is_in_the_way() {
-    let mut line = Line::new();
-    let [two, three, five] = [2, 3, 5].map(|size| line.pass(size));
-    line.fairness.came_back(five);
-    assert_eq!(line.largest_to_pass(0, 59), SMALL, "no older block has come back");
-    for (spare, largest) in [(58, SMALL), (59, 0)] {
-        line.an_older_block_comes_back();
-        assert_eq!(line.largest_to_pass(0, spare), largest);
-    }
-    for (block, largest) in [(two, 0), (three, SMALL)] {
-        line.fairness.came_back(block);
-        assert_eq!(line.largest_to_pass(0, 61), largest);
-    }
+fn nothing_is_kept_until_only_blocks_that_passed_are_in_the_way() {
+    let rig = Rig::new(8, &[8]).simulated();
+    let older = rig.take(1);
+    let ticket = rig.queue(class(8));
+    let passed = [1, 5].map(|size| pass(&rig, size).unwrap());
+    rig.give(older);
+    assert_eq!(pass(&rig, 1), None);
+    assert!(matches!(
+        rig.lease(1, Wait::Never),
+        Err(Error::Exhausted { cause: Shortage::KeptForWaiter, .. })
+    ));
+    passed.into_iter().for_each(|block| rig.give(block));
+    assert!(rig.granted(ticket).is_some());
 }
 
 #[test]
-fn anything_passes_while_no_older_block_has_come_back_for_a_stall() {
-    let mut line = Line::new();
-    let passed = line.pass(1);
-    for _ in 0..3 {
-        assert_eq!(line.largest_to_pass(99, 0), SMALL);
-        line.fairness.came_back(passed);
-        line.pass(1);
-        assert_eq!([1, 1000].map(|after| line.largest_to_pass(after, 0)), [ANY; 2]);
-        line.an_older_block_comes_back();
-        assert_eq!(line.largest_to_pass(0, 0), SMALL);
+fn a_holder_that_is_queued_waits_a_moment_and_then_runs_freely_for_longer() {
+    let (rig, _, mut block) = with_a_waiter();
+    for _ in 0..5 {
+        assert_eq!(replace(&rig, &mut block), 10);
+        for _ in 0..40 {
+            assert_eq!(replace(&rig, &mut block), 0);
+            advance(&rig, 1);
+        }
     }
 }
 
 #[test]
-fn each_drain_that_stalls_doubles_the_next_wait() {
-    let mut line = Line::new();
-    for stall in [100, 200, 400] {
-        let [first, slow] = [1, 2].map(|size| line.pass(size));
-        line.an_older_block_comes_back();
-        assert_eq!(line.largest_to_pass(0, 61), 0);
-        line.fairness.came_back(first);
-        assert_eq!([stall, stall - 1, 1].map(|after| line.largest_to_pass(after, 62)), [0, 0, ANY]);
-        // From here on, it is one of the older blocks.
-        line.fairness.came_back(slow);
-        assert_eq!(line.largest_to_pass(0, 60), SMALL);
+fn the_time_to_drain_grows_to_twice_the_longest_hold() {
+    let (rig, _, mut block) = with_a_waiter();
+    let mut waits = Vec::new();
+    while waits.len() < 5 {
+        advance(&rig, 500);
+        waits.extend(Some(replace(&rig, &mut block)).filter(|&wait| wait > 0));
+    }
+    assert_eq!(waits, [10, 80, 640, 1000, 1000]);
+}
+
+#[test]
+fn a_waiter_that_leaves_frees_its_place_and_the_next_gets_none_at_once() {
+    let (rig, ticket, mut block) = with_a_waiter();
+    let later = rig.queue(class(1));
+    advance(&rig, 5);
+    drop(rig.lock().queue.remove(ticket));
+    rig.give(rig.granted(later).unwrap());
+    rig.queue(class(8));
+    for (after, wait) in [(0, 0), (19, 0), (1, 38)] {
+        advance(&rig, after);
+        assert_eq!(replace(&rig, &mut block), wait);
     }
 }
 
 #[test]
-fn copies_that_passed_are_futile_for_the_head_unless_they_are_draining() {
-    let mut line = Line::new();
-    let [two, three, five, _] = [2, 3, 5, 7].map(|size| line.pass(size));
-    [two, three, block(100)].into_iter().for_each(|block| line.fairness.was_dropped(block));
-    assert_eq!([HEAD, HEAD + 1].map(|ticket| line.fairness.futile_for(ticket)), [5 * MIB, 0]);
-    [two, five].into_iter().for_each(|block| line.fairness.came_back(block));
-    assert_eq!(line.fairness.futile_for(HEAD), 3 * MIB);
-    line.an_older_block_comes_back();
-    assert_eq!(line.fairness.futile_for(HEAD), 0);
-    assert_eq!((line.largest_to_pass(0, 60), line.fairness.futile_for(HEAD)), (0, 0));
+fn a_waiter_that_cannot_be_served_does_not_keep_the_next_from_a_place() {
+    let rig = Rig::new(9, &[9]).simulated();
+    let [_lasting, older] = [1, 1].map(|size| rig.take(size));
+    let [_, ticket] = [9, 8].map(|size| rig.queue(class(size)));
+    let passed = pass(&rig, 1).unwrap();
+    rig.give(older);
+    assert_eq!(pass(&rig, 1), None);
+    rig.give(passed);
+    assert!(rig.granted(ticket).is_some());
+}
+
+#[test]
+fn a_large_heap_is_searched_less_often() {
+    let rig = Rig::new(9999, &[9999]).simulated();
+    let older: Vec<_> = (0..2032).map(|_| rig.take(1)).collect();
+    rig.queue(class(9998));
+    pass(&rig, 2).unwrap();
+    older.into_iter().for_each(|block| rig.give(block));
+    assert!(pass(&rig, 1).is_some());
+    advance(&rig, 1);
+    assert_eq!(pass(&rig, 1), None);
+}
+
+#[test]
+fn copies_that_passed_are_waited_for_only_if_they_can_make_a_place() {
+    for (size, helps) in [(4, true), (5, false)] {
+        let rig = Rig::new(8, &[8]).simulated();
+        let [front, _lasting, back] = [3, 1, 4].map(|size| rig.take(size));
+        let ticket = rig.push(size, WaitsFor::Copies);
+        [front, back].into_iter().for_each(|block| rig.give(block));
+        for size in [3, 4] {
+            let mut state = rig.lock();
+            let (later, now) = (state.queue.next_ticket(), state.clock.now());
+            let block = state.lend(class(size), later, true, now).unwrap();
+            state.copy_dropped(block);
+        }
+        assert_eq!(rig.lock().copies_may_help(ticket), helps);
+    }
 }

@@ -1,47 +1,47 @@
 //! When the helper thread runs, and what it does.
 
-use Patience::*;
+use WaitsFor::*;
 
-use super::{super::helper::Errand, *};
+use super::{super::helper::Task, *};
 
 #[test]
-fn the_helper_has_an_errand_only_if_no_drop_would_do() {
+fn the_helper_has_a_task_only_if_no_drop_would_do() {
     let rig = Rig::new(8, &[4]);
-    let (held, errand) = (rig.take(4), || {
+    let (held, task) = (rig.take(4), || {
         let mut state = rig.lock();
         state.serve();
-        state.errand()
+        state.helper_task()
     });
     let leave = |ticket| drop(rig.lock().queue.remove(ticket));
 
-    let awake = rig.push(4, Grows);
-    assert_eq!(errand(), None);
-    let sleeper = rig.push(8, WaitsForHolders);
-    assert_eq!(errand(), Some(Errand::WatchForStall), "the other grows by itself");
+    let awake = rig.push(4, Growth);
+    assert_eq!(task(), None);
+    let sleeper = rig.push(8, Holders);
+    assert_eq!(task(), None, "the other grows by itself");
     leave(awake);
-    assert_eq!(errand(), None);
+    assert_eq!(task(), None);
     rig.fail(sleeper);
-    assert_eq!(errand(), Some(Errand::Act));
+    assert_eq!(task(), Some(Task::Act));
     leave(sleeper);
 
-    let sleeper = rig.push(8, WaitsForHolders);
-    assert_eq!(errand(), None);
-    rig.lock().expect_back(held);
-    assert_eq!(errand(), Some(Errand::PollCopies));
+    let sleeper = rig.push(8, Holders);
+    assert_eq!(task(), None);
+    rig.lock().copy_dropped(held);
+    assert_eq!(task(), Some(Task::PollCopies));
     leave(sleeper);
-    assert_eq!(errand(), None);
-    rig.push(4, WaitsForHolders);
-    assert_eq!(errand(), Some(Errand::Act));
+    assert_eq!(task(), None);
+    rig.push(4, Holders);
+    assert_eq!(task(), Some(Task::Act));
 }
 
 #[test]
 fn a_failure_is_delivered_to_a_sleeper_that_no_copy_can_serve() {
     let rig = Rig::new(64, &[4]);
     rig.fly(4);
-    let failed = [(8, WaitsForHolders), (4, WaitsForHolders), (8, WaitsForCopies)];
-    let failed = failed.map(|(size, patience)| rig.push(size, patience));
+    let failed = [(8, Holders), (4, Holders), (8, Copies)];
+    let failed = failed.map(|(size, waits_for)| rig.push(size, waits_for));
     failed.into_iter().for_each(|ticket| rig.fail(ticket));
-    rig.push(66, WaitsForHolders);
+    rig.push(66, Holders);
     let mut state = rig.lock();
     state.deliver_failures();
     assert!(state.queue.outcomes.keys().eq(&failed[..1]));
@@ -73,18 +73,19 @@ fn a_stuck_copy_is_polled_ever_more_rarely_until_it_ends() {
 }
 
 #[test]
-fn only_what_was_not_needed_since_the_last_tick_is_idle() {
-    let rig = Rig::new(64, &[1, 2, 3, 4, 10]);
+fn only_a_chunk_that_was_not_used_since_the_last_tick_is_idle() {
+    let rig = Rig::new(99, &[1, 2, 3, 4, 10]);
+    let tick = || {
+        rig.release_idle();
+        mem::take(&mut rig.ledger().released)
+    };
     rig.ledger().busy.push(2);
-    [10, 4, 1].map(|size| rig.take(size)).into_iter().for_each(|block| rig.give(block));
-    rig.release_idle();
-    assert_eq!(mem::take(&mut rig.ledger().released), [3, 1]);
+    assert_eq!(tick(), [0; 0]);
+    [10, 4].into_iter().for_each(|size| rig.give(rig.take(size)));
+    assert_eq!(tick(), [3, 1]);
     let cached = rig.take(10);
     rig.ledger().cached.push(cached);
-    rig.release_idle();
-    assert_eq!(mem::take(&mut rig.ledger().released), [4]);
-    rig.release_idle();
-    assert_eq!(rig.ledger().released, [10]);
+    assert_eq!([tick(), tick()], [[4], [10]]);
 }
 
 #[test]

@@ -4,6 +4,7 @@
 mod acquire;
 mod fairness;
 mod helper;
+mod progress;
 mod queue;
 mod resize;
 
@@ -17,10 +18,10 @@ use std::{
 
 use parking_lot::{Mutex, MutexGuard};
 
-use super::{CLOSED, Central, Limits, State, Tier, Wait, queue::Patience};
+use super::{CLOSED, Central, Limits, Tier, Wait, queue::WaitsFor};
 use crate::{
-    Error, MIB, Result, Shortage, Stats,
-    carve::{Block, Class, Layout},
+    Error, MIB, PoolKind, Result, Shortage, Stats,
+    carve::{Block, Class, Layout, Place},
     driver::Fault,
     source::Chunks,
 };
@@ -32,7 +33,10 @@ const FAULT: Fault = Fault { call: "cuEventQuery", code: 700 };
 struct Ledger {
     /// The source refuses to hold more than this.
     cap: Option<usize>,
+    /// And to grant more than this in one call.
+    most_at_once: Option<usize>,
     held: usize,
+    chunks: Vec<Range<usize>>,
     asked: Vec<usize>,
     released: Vec<usize>,
     /// Chunks of these sizes have work queued, or cannot be released.
@@ -52,14 +56,22 @@ impl Chunks for Fake {
         self.1
     }
 
+    fn capacity(&self) -> usize {
+        1000 * MIB
+    }
+
     fn acquire(&self, at: Option<usize>, len: usize) -> Result<usize> {
         let mut ledger = self.0.lock();
         ledger.asked.push(len / MIB);
-        if ledger.cap.is_some_and(|cap| ledger.held + len / MIB > cap) {
+        if ledger.cap.is_some_and(|cap| ledger.held + len / MIB > cap)
+            || ledger.most_at_once.is_some_and(|most| len / MIB > most)
+        {
             return Err(Error::out_of_memory("pretending", len, "the cap"));
         }
         ledger.held += len / MIB;
-        Ok(at.unwrap_or((100 + ledger.asked.len()) << 32))
+        let addr = at.unwrap_or((100 + ledger.asked.len()) << 32);
+        ledger.chunks.push(addr..addr + len);
+        Ok(addr)
     }
 
     unsafe fn release(&self, chunk: Range<usize>) -> Result<()> {
@@ -68,6 +80,7 @@ impl Chunks for Fake {
             return Err(FAULT.into());
         }
         ledger.held -= len;
+        ledger.chunks.retain(|other| *other != chunk);
         ledger.released.push(len);
         Ok(())
     }
@@ -80,22 +93,22 @@ impl Chunks for Fake {
 impl Tier for Arc<Mutex<Ledger>> {
     type Locked = ();
 
-    fn reclaim(central: &Central<Self>, state: &mut State<Self>) {
-        central.tier.lock().cached.drain(..).for_each(|block| state.heap.give(block));
+    fn kind(&self) -> PoolKind {
+        PoolKind::Host
+    }
+
+    fn reclaim(&self, (): &(), give: impl FnMut(Block)) {
+        self.lock().cached.drain(..).for_each(give);
     }
 
     fn collect(central: &Central<Self>, short: bool) {
         let (mut state, mut ledger) = (central.lock(), central.tier.lock());
         ledger.collections += 1;
-        for block in ledger.ended.drain(..) {
-            state.dropped -= block.size();
-            state.give(block);
-        }
+        ledger.ended.drain(..).for_each(|block| state.copy_ended(block, Ok(())));
         if short {
             ledger.hoarded.drain(..).for_each(|block| state.give(block));
         }
-        drop(ledger);
-        central.settle(state);
+        drop((ledger, state));
     }
 }
 
@@ -120,33 +133,55 @@ impl Rig {
     }
 
     fn take(&self, size: usize) -> Block {
-        self.lock().heap.take(class(size)).unwrap()
+        self.lock().heap.take_outside(class(size), Place::NONE, false).unwrap()
     }
 
     fn give(&self, block: Block) {
-        let mut state = self.lock();
-        state.give(block);
-        self.settle(state);
+        self.lock().give(block);
     }
 
     /// Takes a block, as the block of a dropped copy that has not ended.
     fn fly(&self, size: usize) -> Block {
         let block = self.take(size);
-        self.lock().expect_back(block);
+        self.lock().copy_dropped(block);
         block
     }
 
     /// Queues a request that no thread acts for.
-    fn push(&self, size: usize, patience: Patience) -> u64 {
-        self.lock().queue.push(class(size), patience)
+    fn push(&self, size: usize, waits_for: WaitsFor) -> u64 {
+        self.lock().queue.push(class(size), waits_for)
     }
 
     fn fail(&self, ticket: u64) {
-        self.lock().queue.note_failure(ticket, Error::out_of_memory("pretending", 0, "a test"));
+        let error = Error::out_of_memory("pretending", 0, "a test");
+        self.lock().queue.get_mut(ticket).unwrap().failure = Some(error);
     }
 
     fn lease(&self, size: usize, wait: Wait) -> Result<Block> {
         self.acquire(class(size), size * MIB, wait)
+    }
+
+    /// Stops the clock and the helper, so that the test alone moves the one and plays the other.
+    fn simulated(self) -> Rig {
+        self.stop_helper();
+        self.lock().clock.0 = Some(Instant::now());
+        self
+    }
+
+    fn now(&self) -> Instant {
+        self.lock().clock.now()
+    }
+
+    /// Queues a sleeper as a lease does, so that every later change serves the queue.
+    fn queue(&self, class: Class) -> u64 {
+        let mut state = self.lock();
+        self.close_gate(&mut state);
+        state.enqueue(class, WaitsFor::Holders)
+    }
+
+    fn granted(&self, ticket: u64) -> Option<Block> {
+        let granted = self.lock().queue.outcomes.contains_key(&ticket);
+        granted.then(|| self.lock().queue.outcomes.remove(&ticket)?.ok())?
     }
 
     fn stats(&self) -> Stats {
@@ -195,18 +230,16 @@ fn a_limit_past_every_class_is_lowered_to_the_largest() {
 fn the_gate_is_closed_during_a_pause_and_while_anything_is_queued() {
     let rig = Rig::new(4, &[4]);
     let _held = rig.take(4);
-    assert!(rig.pause(&rig.lock(), || rig.is_closed()) && !rig.is_closed());
-    let (ticket, mut state) = (rig.push(4, Patience::Reclaims), rig.lock());
-    assert!(!state.is_gated());
+    assert!(rig.pause_caches(&rig.lock(), || rig.is_closed()) && !rig.is_closed());
+    let (ticket, mut state) = (rig.push(4, WaitsFor::Nothing), rig.lock());
+    assert!(!state.is_gate_closed());
     rig.close_gate(&mut state);
-    rig.pause(&state, || ());
-    rig.settle(state);
-    assert!(rig.is_closed() && rig.lock().is_gated());
+    rig.pause_caches(&state, || ());
+    drop(state);
+    assert!(rig.is_closed() && rig.lock().is_gate_closed());
     rig.lock().queue.remove(ticket);
-    rig.settle(rig.lock());
-    assert!(!rig.is_closed() && !rig.lock().is_gated());
+    assert!(!rig.is_closed() && !rig.lock().is_gate_closed());
     rig.stop_caching(&mut rig.lock());
-    rig.settle(rig.lock());
     assert!(rig.is_closed());
 }
 

@@ -33,7 +33,7 @@ fn a_trim_takes_the_smallest_chunk_that_is_enough_or_else_the_largest() {
         rig.ledger().busy.push(8);
         assert_eq!(rig.trim_to(target * MIB).unwrap(), released.iter().sum::<usize>() * MIB);
         assert_eq!(rig.ledger().released, released);
-        assert!(!rig.lock().resizing && !rig.is_closed());
+        assert!(rig.lock().resizer.is_none() && !rig.is_closed());
     }
 }
 
@@ -47,4 +47,19 @@ fn a_chunk_that_cannot_be_given_back_is_written_off_and_keeps_the_source_alive()
         assert_eq!([reserved, written_off, rig.ledger().held * MIB], [stuck * MIB; 3]);
         assert_eq!(Arc::strong_count(&rig.tier) > 1, stuck > 0);
     }
+}
+
+#[test]
+fn a_reserve_that_is_refused_whole_is_taken_in_parts_if_there_is_that_much_memory() {
+    let start = |reserve: usize, most_at_once, cap| {
+        let rig = Rig::new(9999, &[]);
+        *rig.ledger() = Ledger { most_at_once, cap, ..Ledger::default() };
+        let result = rig.start(reserve * MIB).map(|()| rig.stats().reserved / MIB);
+        (result.ok(), mem::take(&mut rig.ledger().asked))
+    };
+    assert_eq!(start(100, None, None), (Some(100), vec![100]));
+    assert_eq!(start(100, Some(40), None), (Some(100), vec![100, 64, 32, 32, 32, 4]));
+    assert_eq!(start(100, None, Some(70)), (None, vec![100, 64, 36]));
+    assert_eq!(start(8, Some(1), None), (None, vec![8, 4, 2]));
+    assert_eq!([1000, 1002].map(|reserve| start(reserve, Some(600), None).0), [Some(1000), None]);
 }
