@@ -25,7 +25,8 @@ use crate::{ClassStats, Error, InFlight, Result, Stats, central::Wait};
 ///
 /// At the limit, the pool trades wholly free chunks for a larger one as a last resort. Unpinning
 /// waits for all work on the GPU, so that is the one case in which a lease waits for unrelated
-/// work. [`Source::Expandable`](crate::Source::Expandable) never does.
+/// work. [`Source::Expandable`](crate::Source::Expandable) did not wait on driver 580, though CUDA
+/// does not promise that.
 ///
 /// The memory is freed when the last handle, lease and [`InFlight`] are gone. That last drop waits
 /// for the pool's dropped copies.
@@ -94,9 +95,10 @@ impl Pool {
 
     /// Leases, waiting up to `timeout` for growth, for copies and for other holders.
     ///
-    /// A zero timeout grows but never waits, and [`Duration::MAX`] waits for ever. Waiters are
-    /// served oldest first, except that much smaller requests may pass one for a while. Freed
-    /// memory is kept for a waiter, so meanwhile [`lease`](Self::lease) may fail.
+    /// A zero timeout grows but never waits, and [`Duration::MAX`] waits for ever. Waiters of one
+    /// size are served oldest first, and any request that fits may pass one that does not. Once
+    /// only such requests are in a waiter's way, the memory that it needs is kept for it, so
+    /// [`lease`](Self::lease) may briefly fail.
     #[inline(always)]
     pub fn lease_timeout<T: Pod>(&self, len: usize, timeout: Duration) -> Result<Lease<T>> {
         self.lease_within(len, Wait::Within(timeout))
@@ -144,8 +146,8 @@ impl Pool {
 
     /// Gives every wholly free chunk back to the driver, and returns their bytes.
     ///
-    /// Except with [`Source::Expandable`](crate::Source::Expandable), unpinning waits for all work
-    /// on the GPU, and stalls other threads meanwhile.
+    /// Unpinning waits for all work on the GPU, and stalls other threads meanwhile. With
+    /// [`Source::Expandable`](crate::Source::Expandable) it did neither on driver 580.
     pub fn trim(&self) -> Result<usize> {
         self.trim_to(0)
     }

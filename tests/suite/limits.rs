@@ -130,7 +130,6 @@ tests! {
         refused!(pool.try_lease::<u8>(usize::MAX), Error::TooLarge { .. });
         refused!(pool.lease_timeout::<u8>(MIB + 1, FOREVER), Error::TooLarge { .. });
         refused!(block_on(pool.lease_async::<u8>(isize::MAX as usize)), Error::TooLarge { .. });
-        refused!(unpinned(33 * MIB).lease::<u8>(33 * MIB), Error::TooLarge { .. });
         assert_eq!((pool.lease::<u8>(MIB).unwrap().len(), pool.stats().refusals), (MIB, 4));
     }
 

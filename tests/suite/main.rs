@@ -9,6 +9,7 @@ mod support;
 mod buffers;
 mod contract;
 mod copies;
+mod crowding;
 mod device;
 mod device_order;
 mod environment;
@@ -45,6 +46,7 @@ fn main() -> std::process::ExitCode {
         operating::tests,
         limits::tests,
         waiting::tests,
+        crowding::tests,
         environment::tests,
         model::tests,
         staging::tests,

@@ -122,20 +122,15 @@ tests! {
         }
     }
 
-    /// Each check follows a drop at once, well before the stall that would let anything pass.
+    /// The last check follows a drop at once, well before the place would be given up.
     #[needs(Nothing)]
-    fn freed_memory_is_kept_for_a_waiter_but_small_leases_pass() {
+    fn memory_is_kept_for_a_waiter_once_only_later_leases_are_in_its_way() {
         let pool = reserved(64 * MIB);
-        let [first, second, third, fourth] = [(); 4].map(|()| pool.lease::<u8>(16 * MIB).unwrap());
+        let [first, second] = [(); 2].map(|()| pool.lease::<u8>(32 * MIB).unwrap());
         let mut large = queued(&pool, 64 * MIB);
         drop(first);
-        refused!(pool.lease::<u8>(9 * MIB), Error::Exhausted { cause: Shortage::KeptForWaiter, .. });
-        drop(second);
-        let passed = pool.try_lease::<u8>(8 * MIB).unwrap();
-        drop(third);
-        drop(pool.try_lease::<u8>(KIB).unwrap());
-        // Now only the lease that passed is in the way, so no more may pass.
-        drop(fourth);
+        let passed = pool.try_lease::<u8>(30 * MIB).unwrap();
+        drop((pool.try_lease::<u8>(KIB).unwrap(), second));
         refused!(pool.try_lease::<u8>(KIB), Error::Exhausted { cause: Shortage::KeptForWaiter, .. });
         drop(passed);
         assert!(matches!(poll_once(&mut large), Poll::Ready(Ok(_))));
