@@ -1,6 +1,6 @@
 //! Device leases and the three-stream pipeline, beside the driver's pool and a hand-written one.
 
-use std::{collections::VecDeque, hint::black_box, ptr, sync::Arc};
+use std::{collections::VecDeque, hint::black_box, ptr, sync::Arc, time::Instant};
 
 use anyhow::Result;
 use pinpool::{
@@ -80,6 +80,7 @@ fn short_lived_streams(gpu: &Gpu) -> Result<()> {
         let [_, last] = [batch(), batch()];
         row(&format!("streams/{name}/first"), "ns", [first]);
         row(&format!("streams/{name}/last"), "ns", [last]);
+        row(&format!("streams/{name}/last_over_first"), "x", [last / first]);
         row(
             &format!("streams/{name}/heap"),
             "B/stream",
@@ -93,6 +94,30 @@ fn short_lived_streams(gpu: &Gpu) -> Result<()> {
         drop(device.lease::<u8>(256, stream).unwrap().write_on(stream).unwrap())
     });
     Ok(())
+}
+
+/// A server that makes a stream for each request, while one small lease keeps the pool in use.
+fn stream_for_each_request(gpu: &Gpu) -> Result<()> {
+    const REQUESTS: usize = 140_000;
+    let (device, home) = (DevicePool::new(gpu)?, gpu.new_stream()?);
+    let _live = device.lease_zeroed::<u8>(256, &home)?;
+    let (mut times, before) = (Vec::with_capacity(REQUESTS), heap());
+    for _ in 0..REQUESTS {
+        let (stream, started) = (gpu.new_stream()?, Instant::now());
+        let mut lease = device.lease::<u8>(256, &stream)?;
+        times.push(started.elapsed().as_secs_f64() * 1e6);
+        lease.fill_bytes(0, &stream)?;
+    }
+    row("requests/heap", "MB", [(heap() - before) / 1e6]);
+    row("requests/slowest_lease", "us", times.iter().copied().reduce(f64::max));
+    row("requests/lease", "us", times);
+    Ok(())
+}
+
+/// The costs that could grow with the number of streams that a program has ever made.
+pub fn many_streams(gpu: &Gpu) -> Result<()> {
+    short_lived_streams(gpu)?;
+    stream_for_each_request(gpu)
 }
 
 /// One of the hand-written pipeline's fixed sets of buffers and events.
@@ -179,6 +204,5 @@ fn pipeline(gpu: &Gpu) -> Result<()> {
 
 pub fn run(gpu: &Gpu) -> Result<()> {
     leases(gpu)?;
-    short_lived_streams(gpu)?;
     pipeline(gpu)
 }

@@ -24,6 +24,7 @@ mod leases;
 mod report;
 mod scaling;
 mod traces;
+mod waiting;
 
 use std::{path::PathBuf, sync::Arc};
 
@@ -43,6 +44,8 @@ enum Group {
     Device,
     Growth,
     Awaiting,
+    Waiting,
+    Creep,
     Loader,
     Checkpoint,
 }
@@ -83,6 +86,11 @@ fn main() -> Result<()> {
             }
             (Group::Traces, _) => options.traces.iter().try_for_each(|path| traces::run(path))?,
             (Group::Scaling, _) => scaling::run(gpu.as_ref())?,
+            (Group::Waiting, _) => waiting::run(gpu.as_ref())?,
+            (Group::Creep, _) => {
+                waiting::million_free_runs()?;
+                gpu.iter().try_for_each(device::many_streams)?
+            }
             (_, None) => println!("# {group:?} skipped: it needs a GPU"),
             (Group::Copies, Some(gpu)) => copies::pinned(gpu)?,
             (Group::Staging, Some(gpu)) => copies::staged(gpu)?,

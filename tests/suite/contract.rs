@@ -60,7 +60,7 @@ fn all_six_ways_lease(kind: Kind) {
     assert_eq!(pool.lease_timeout::<u8>(2 * MIB, FOREVER).unwrap().len(), 2 * MIB);
     assert_eq!(block_on(pool.lease_async::<u8>(4 * MIB)).unwrap().len(), 4 * MIB);
     assert_eq!(pool.stats().leased, 0);
-    assert_adds_up(pool.stats());
+    assert_matches_walk(&pool);
 }
 
 fn fresh_memory_is_initialised(kind: Kind) {
@@ -104,7 +104,7 @@ fn small_blocks_become_a_large_one(kind: Kind) {
     assert!(pool.stats().leased > LIMIT / 10 * 6);
     drop(small);
     pool.lease::<u8>(LIMIT).unwrap().fill(1);
-    assert_adds_up(pool.stats());
+    assert_matches_walk(&pool);
 }
 
 fn trim_gives_back_only_what_is_free(kind: Kind) {

@@ -136,7 +136,7 @@ tests! {
         drop(all);
         drop(block_on(waiter).unwrap());
         assert_eq!(device.class_stats().classes.iter().map(|row| (row.block_size, row.in_use, row.cached)).collect::<Vec<_>>(), [(MIB, 0, 1)]);
-        assert_adds_up(device.stats());
+        assert_matches_walk(&device);
         assert_eq!(device.try_lease::<u8>(8 * MIB, &stream).unwrap().len(), 8 * MIB);
     }
 

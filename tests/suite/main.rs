@@ -6,6 +6,7 @@
 #[macro_use]
 mod support;
 
+mod accounting;
 mod buffers;
 mod contract;
 mod copies;
@@ -48,6 +49,7 @@ fn main() -> std::process::ExitCode {
         waiting::tests,
         crowding::tests,
         environment::tests,
+        accounting::tests,
         model::tests,
         staging::tests,
         soak::tests,

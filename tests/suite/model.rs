@@ -62,9 +62,7 @@ fn check(run: impl Fn(&[Step])) {
 }
 
 fn assert_disjoint(ranges: impl Iterator<Item = Range<usize>>) {
-    let mut ranges: Vec<_> = ranges.collect();
-    ranges.sort_by_key(|range| range.start);
-    assert!(ranges.windows(2).all(|pair| pair[0].end <= pair[1].start), "{ranges:x?}");
+    figures::disjoint(&Vec::from_iter(ranges)).unwrap();
 }
 
 fn pick<T>(held: &mut Vec<T>, which: usize) -> Option<T> {
@@ -118,8 +116,7 @@ fn run_on_host(source: Source, program: &[Step]) {
             held.iter()
                 .map(|(lease, _)| lease.as_ptr().addr()..lease.as_ptr().addr() + lease.len()),
         );
-        let stats = pool.stats();
-        assert_adds_up(stats);
+        let stats = assert_matches_walk(&pool);
         assert_eq!(
             stats.leased - stats.rounding,
             held.iter().map(|(lease, _)| lease.len()).sum::<usize>()
@@ -166,8 +163,7 @@ fn run_on_device(program: &[Step]) {
             Step::Trim { target } => drop(device.trim_to(target).unwrap()),
         }
         assert_disjoint(held.iter().map(|(_, _, range)| range.clone()));
-        let stats = device.stats();
-        assert_adds_up(stats);
+        let stats = assert_matches_walk(&device);
         assert_eq!(
             stats.leased - stats.rounding,
             held.iter().map(|(lease, ..)| lease.len()).sum::<usize>()

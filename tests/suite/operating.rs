@@ -78,8 +78,7 @@ tests! {
         let _held = [pool.lease::<u8>(1000).unwrap(), pool.lease::<u8>(1000).unwrap()];
         let _copy = filled(&pool, 1, 2 * MIB).upload(&mut slice, &stream).unwrap();
         (0..3).for_each(|_| drop(pool.lease::<u8>(MIB).unwrap()));
-        let stats = pool.stats();
-        assert_adds_up(stats);
+        let stats = assert_matches_walk(&pool);
         assert_eq!((stats.leased, stats.in_flight, stats.cached, stats.rounding), (2048, 2 * MIB, MIB, 48));
         assert_eq!((stats.largest_free_run, stats.cache_hits, stats.cache_misses, stats.pin_calls), (5 * MIB - 4096, 2, 4, 1));
         assert!(stats.pin_time > Duration::ZERO);

@@ -66,7 +66,9 @@ impl Soak {
             match rng.usize(..2000) {
                 0 => drop(self.pool.trim().unwrap()),
                 1 => drop(self.device.trim().unwrap()),
-                _ => assert_adds_up(self.pool.stats()),
+                // The figures move while others work, but no block may ever be cached twice.
+                2..40 => figures::disjoint(&self.pool.audit().cached).unwrap(),
+                _ => assert!(self.pool.stats().peak_reserved <= 3 * self.largest),
             }
         }
     }
@@ -88,8 +90,11 @@ fn soak(source: Source, time: Duration, largest: usize) {
             on_threads(1, |_| soak.one_threads_life(threads.fetch_add(1, Relaxed) as u64, end));
         }
     });
-    let (stats, trips) = (soak.pool.stats(), soak.trips.into_inner());
-    assert_eq!((stats.leased, stats.in_flight, soak.device.stats().leased), (0, 0, 0));
+    let (stats, trips) = (assert_matches_walk(&soak.pool), soak.trips.into_inner());
+    assert_eq!(
+        (stats.leased, stats.in_flight, assert_matches_walk(&soak.device).leased),
+        (0, 0, 0)
+    );
     assert!(trips > 0 && soak.pool.lease::<u8>(3 * largest).is_ok());
     if largest > 4 * MIB {
         let (gigabytes, threads) = (soak.bytes.into_inner() / 1_000_000_000, threads.into_inner());

@@ -2,6 +2,7 @@
 
 #[macro_use]
 pub mod harness;
+pub mod figures;
 mod gate;
 #[path = "../../../examples/common/kernel.rs"]
 pub mod kernel;
@@ -11,6 +12,7 @@ mod tasks;
 use std::{io, sync::Mutex, time::Instant};
 pub use std::{sync::Arc, thread, time::Duration};
 
+pub use figures::assert_matches_walk;
 pub use gate::Gate;
 pub use harness::{Needs, Test, allow_leaks, child, on_stand_in, quiet_child, sim};
 pub use pinpool::{
@@ -128,14 +130,11 @@ pub fn assert_says(error: &impl std::fmt::Display, words: &[&str]) {
     assert!(words.iter().all(|word| message.contains(word)), "{message:?} lacks one of {words:?}");
 }
 
-#[track_caller]
-pub fn assert_adds_up(stats: Stats) {
-    assert_eq!(
-        stats.reserved,
-        stats.leased + stats.in_flight + stats.cached + stats.free,
-        "{stats}"
-    );
-    assert!(stats.reserved <= stats.peak_reserved && stats.peak_reserved <= stats.limit, "{stats}");
+/// The seeds of a search: `SEARCH_ROUNDS` of them, or else `rounds`, from `SEARCH_SEED` on.
+pub fn search_seeds(rounds: u64) -> impl Iterator<Item = u64> {
+    let setting = |name| std::env::var(name).ok().map(|text| text.parse().expect("a whole number"));
+    let first: u64 = setting("SEARCH_SEED").unwrap_or(0);
+    (0..setting("SEARCH_ROUNDS").unwrap_or(rounds)).map(move |round| first.wrapping_add(round))
 }
 
 #[track_caller]
