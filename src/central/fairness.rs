@@ -103,7 +103,7 @@ impl Fairness {
         }
         let had_its_turn = |class| self.last_searched.is_some_and(|last| class >= last);
         let blocked = queue.front().take_while(|&(ticket, _)| ticket < passing);
-        let next = (blocked.filter(|(_, waiter)| waiter.is_blocked))
+        let next = (blocked.filter(|(_, waiter)| waiter.was_blocked))
             .min_by_key(|(_, waiter)| (had_its_turn(waiter.class), Reverse(waiter.class)));
         let Some((ticket, waiter)) = next else { return };
         self.last_searched = Some(waiter.class);

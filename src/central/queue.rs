@@ -31,8 +31,9 @@ pub(super) struct Waiter {
     pub(super) waker: Option<Waker>,
     /// Why growing for it failed. It then waits only for dropped copies.
     pub(super) failure: Option<Error>,
-    /// Whether it needs other blocks to come back, as of the last pass over the queue.
-    pub(super) is_blocked: bool,
+    /// Whether it has ever needed other blocks to come back. It may then have a place kept for it,
+    /// even while the pool grows for it, since later requests could undo what came back.
+    pub(super) was_blocked: bool,
     /// Whether it has been refused free memory that is kept for an earlier waiter.
     pub(super) is_held_up: bool,
     /// When a place that was kept for it was last given up.
@@ -131,7 +132,7 @@ impl Queue {
             waits_for,
             waker: None,
             failure: None,
-            is_blocked: false,
+            was_blocked: false,
             is_held_up: false,
             place_lost_at: None,
             has_place: Cell::new(false),

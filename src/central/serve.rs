@@ -116,7 +116,7 @@ impl<T: Tier> State<T> {
         }
         let waiter = self.queue.get_mut(ticket).expect("it is at the front");
         waiter.is_held_up = is_held_up;
-        waiter.is_blocked = matches!(verdict, Verdict::Blocked | Verdict::Trade);
+        waiter.was_blocked |= matches!(verdict, Verdict::Blocked | Verdict::Trade);
         match verdict {
             Verdict::Grow | Verdict::Trade => self.queue.grower = Some(ticket),
             Verdict::Fail(fault) => self.queue.finish(ticket, Err(Failure::Lost(fault))),

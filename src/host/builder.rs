@@ -29,6 +29,8 @@ impl Builder {
 
     /// Bytes to pin at once, as one range, rounded up as a lease of that size would be. It is a
     /// head start and not a floor: trimming may give it back. The default is none.
+    ///
+    /// Where the driver refuses so large a range, it is pinned in parts, and no lease spans two.
     pub fn reserve(self, bytes: usize) -> Builder {
         Builder(Config { reserve: Some(bytes), ..self.0 })
     }

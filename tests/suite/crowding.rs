@@ -255,7 +255,7 @@ tests! {
         let (device, mut slice) = (device_pool(stream.context(), 2 * MIB), zeros(&stream, MIB));
         let _all = device.lease::<u8>(2 * MIB, &stream).unwrap();
         let error = refused!(device.lease::<u8>(1, &stream), Error::Exhausted { pool: PoolKind::Device(0), .. });
-        assert_says(&error, &["device 0"]);
+        assert_says(&error, &["device pool of GPU 0"]);
 
         let (_held, evicted, gate) = (filled(&pool, 1, MIB), filled(&pool, 2, MIB), Gate::shut(&stream));
         refused!(pool.try_lease::<u8>(MIB), Error::Exhausted { cause: Shortage::Full, in_flight: 0, .. });

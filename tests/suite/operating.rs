@@ -175,7 +175,7 @@ tests! {
         let stale = filled(&pool, 1, 4 * KIB).as_mut_ptr().wrapping_add(77);
         assert_all(&pool.lease::<u8>(4 * KIB).unwrap(), 0xDB);
         write_behind_the_pools_back(stale);
-        let error = refused!(pool.lease::<u8>(64 * KIB), Error::WriteAfterReturn { .. });
+        let error = refused!(pool.lease::<u8>(MIB), Error::WriteAfterReturn { .. });
         assert_says(&error, &[&format!("{stale:p}")]);
         assert_all(&pool.lease::<u8>(MIB).unwrap(), 0xDB);
         write_behind_the_pools_back(stale);

@@ -12,7 +12,7 @@ const LIMIT: usize = 64;
 /// The bounds are in units of the longest hold, plus the shortest time that a place gets to drain.
 const SLACK: Duration = Duration::from_millis(10);
 /// For a waiter that can be served: this many units for each size that is waiting.
-const SERVED_WITHIN: u32 = 20;
+const SERVED_WITHIN: u32 = 10;
 /// For a small request, when there is free memory for it.
 const HELD_UP_AT_MOST: u32 = 3;
 

@@ -24,7 +24,7 @@ fn verdicts<const N: usize>(rig: &Rig, tickets: [u64; N]) -> [Verdict; N] {
     let queue = &mut state.queue;
     tickets.map(|ticket| {
         let grower = queue.grower.filter(|&grower| grower == ticket);
-        let blocked = queue.remove(ticket).is_some_and(|waiter| waiter.is_blocked);
+        let blocked = queue.remove(ticket).is_some_and(|waiter| waiter.was_blocked);
         match (queue.outcomes.remove(&ticket), grower, blocked) {
             (Some(Ok(_)), ..) => Served,
             (Some(Err(_)), ..) => Failed,
