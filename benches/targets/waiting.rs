@@ -3,6 +3,7 @@
 
 use std::{
     hint::black_box,
+    pin::Pin,
     sync::atomic::{AtomicBool, Ordering::Relaxed},
     task::{Context, Waker},
     thread,
@@ -21,6 +22,8 @@ use crate::{
 const SPAN: Duration = Duration::from_millis(200);
 /// A waiter that is not served gives up after this long, which is then its figure.
 const PATIENCE: Duration = Duration::from_millis(500);
+
+type LeaseFuture<'a> = Pin<Box<dyn Future<Output = pinpool::Result<Lease<u8>>> + 'a>>;
 
 fn reserved(limit: usize) -> Pool {
     common::pool(Pool::builder().limit(limit).reserve(limit))
@@ -151,11 +154,11 @@ fn long_queue() -> Result<()> {
         let (mut joining, mut serving) = (Vec::new(), Vec::new());
         for _ in 0..3 {
             let all = pool.lease::<u8>(MIB)?;
-            let mut futures =
-                Vec::from_iter((0..=count).map(|_| Box::pin(pool.lease_async::<u8>(64 * KIB))));
-            let mut join = |futures: &mut [std::pin::Pin<Box<_>>]| {
+            let ask = |_| -> LeaseFuture<'_> { Box::pin(pool.lease_async(64 * KIB)) };
+            let mut futures = Vec::from_iter((0..=count).map(ask));
+            let mut join = |futures: &mut [LeaseFuture<'_>]| {
                 for future in futures {
-                    assert!(Future::poll(future.as_mut(), &mut context).is_pending());
+                    assert!(future.as_mut().poll(&mut context).is_pending());
                 }
             };
             join(&mut futures[..1]);
