@@ -8,16 +8,16 @@
 //! - A run that more pieces could extend is as good as a very long one, so it is used last.
 
 use super::{
-    Block, Class, Heap, Layout, Place,
+    Block, Class, Heap, Layout, Place, policy,
     runs::{End, Run, State},
 };
 
 /// A block is small if it is at most this fraction of the limit. That takes in every block that
-/// the bins of a thread cache can hold, so that such a block, once dropped, splits no long run.
-const SMALL_BLOCK: usize = 128;
+/// a thread cache's lists can hold, so that such a block, once dropped, splits no long run.
+const SMALL_BLOCK: usize = 256;
 /// A chunk is large if it is more than this fraction of the limit, which only a chunk made for one
 /// request is. One lasting block in it would keep all of it from being traded.
-const LARGE_CHUNK: usize = 8;
+const LARGE_CHUNK: usize = policy::SHARE_OF_LIMIT;
 /// A block of more than this fraction of a large chunk is worth splitting it for.
 const WORTH_SPLITTING: usize = 8;
 /// The pool grows to keep a large chunk whole only until small chunks are this fraction of the limit.

@@ -2,16 +2,7 @@
 
 use std::ops::Range;
 
-use super::{Class, Heap, PAGE, Place, runs::State};
-use crate::MIB;
-
-/// The pool grows by this fraction of what it has. Doubling pins less often but overshoots.
-const GROWTH_DIVISOR: usize = 8;
-/// Runs merge only within a chunk, so chunks of one or two requests leave a pool of mixed sizes
-/// larger than chunks of this many do.
-const REQUESTS_PER_CHUNK: usize = 4;
-/// Pinning this much stalls the process for about 0.1 s; no more is pinned unasked.
-const MAX_STEP: usize = 256 * MIB;
+use super::{Class, Heap, PAGE, Place, policy, runs::State};
 
 /// How a source's memory is laid out.
 #[derive(Clone, Copy, Debug)]
@@ -23,6 +14,11 @@ pub(crate) enum Layout {
 }
 
 impl Layout {
+    /// Chunks of `preferred` bytes or more, or smaller ones under a small limit.
+    pub(crate) fn chunks(limit: usize, preferred: usize) -> Layout {
+        Layout::Chunks { step: policy::least_step(limit, preferred) }
+    }
+
     /// Every chunk is a multiple of this.
     pub(crate) fn granule(self) -> usize {
         match self {
@@ -85,23 +81,17 @@ impl Heap {
         free: Vec<Range<usize>>,
         room: usize,
     ) -> Option<Plan> {
-        let (least, reserved, limit) = (class.span(), self.reserved(), self.limit);
-        // A pool that is mostly free chunks, all too small, is serving a size that keeps rising.
-        // Without headroom, each step would pin a chunk that the next cannot use.
-        let outgrown = 2 * free.iter().map(Range::len).sum::<usize>() >= reserved;
-        let headroom = free
-            .last()
-            .map(Range::len)
-            .filter(|&len| outgrown && len < least)
-            .map_or(0, |len| 2 * len);
-        let (traded, room) = trade(free, least, room)?;
-
-        let several = (REQUESTS_PER_CHUNK * least.min(step)).min(reserved).min(limit / 8);
-        let step = (reserved / GROWTH_DIVISOR).max(several).clamp(step, MAX_STEP);
-        // Whole requests, so that more of the same leave no unusable tail.
-        let unit = class.slots() * class.size();
-        let whole = step.min(room) / unit * unit;
-        let wanted = whole.max(headroom.min(least + MAX_STEP).min(room)).max(least);
+        let (least, lens) = (class.span(), free.iter().map(Range::len));
+        let (traded, room) = trade(free.iter().cloned(), least, room)?;
+        let pool = policy::Growing {
+            limit: self.limit,
+            least_step: step,
+            reserved: self.reserved(),
+            free_chunks: lens.clone().sum(),
+            longest_free_chunk: lens.max().unwrap_or(0),
+            room,
+        };
+        let wanted = pool.chunk_len(class);
         Some(Plan { traded, addition: Addition::Chunk { wanted, least } })
     }
 

@@ -12,6 +12,7 @@ mod fit;
 mod growth;
 mod heap;
 mod place;
+mod policy;
 mod runs;
 mod slabs;
 #[cfg(test)]

@@ -45,9 +45,9 @@ impl<T: Tier> Central<T> {
             state.gate = Gate::Closed;
             // The tier orders this store, with a fence or with its own locks.
             self.gate.store(self.open | CLOSED, Relaxed);
-            let local = mem::take(&mut state.local);
-            self.tier.reclaim(&local, |block| state.give(block));
-            state.local = local;
+            let locked = mem::take(&mut state.tier);
+            self.tier.reclaim(&locked, |block| state.give(block));
+            state.tier = locked;
         }
     }
 

@@ -29,8 +29,8 @@ impl<T: Tier> Central<T> {
     }
 
     /// Runs `access` on what the tier keeps under the lock. No waker is called.
-    pub(crate) fn with_local<R>(&self, access: impl FnOnce(&mut T::Locked) -> R) -> R {
-        access(&mut self.state.lock().local)
+    pub(crate) fn with_tier_state<R>(&self, access: impl FnOnce(&mut T::Locked) -> R) -> R {
+        access(&mut self.state.lock().tier)
     }
 
     #[cold]

@@ -68,7 +68,7 @@ impl<T: Tier> Central<T> {
     }
 
     fn in_flight(&self, state: &State<T>) -> usize {
-        state.stats(0, self.tier.held_in_flight(&state.local)).in_flight
+        state.stats(0, self.tier.held_in_flight(&state.tier)).in_flight
     }
 }
 

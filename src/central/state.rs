@@ -17,7 +17,7 @@ pub(crate) struct State<T: Tier> {
     pub(super) gate: Gate,
     pub(super) queue: Queue,
     pub(super) fairness: Fairness,
-    pub(crate) local: T::Locked,
+    pub(crate) tier: T::Locked,
     /// Bytes of blocks that come back by themselves when their copies end.
     pub(super) dropped: usize,
     /// Bytes of blocks and chunks that may never come back.
@@ -59,7 +59,7 @@ impl<T: Tier> State<T> {
             gate: Gate::Open,
             queue: Queue::default(),
             fairness: Fairness::default(),
-            local: T::Locked::default(),
+            tier: T::Locked::default(),
             dropped: 0,
             written_off: 0,
             lost_by: None,
@@ -85,12 +85,6 @@ impl<T: Tier> State<T> {
     fn take_past_queue(&mut self, class: Class) -> Option<Block> {
         let ticket = self.queue.next_ticket();
         self.lend(class, ticket, true, self.clock.now())
-    }
-
-    /// Carves a block for a cache, which no lease has asked for yet. The gate is open.
-    #[inline]
-    pub(crate) fn take_ahead(&mut self, class: Class) -> Option<Block> {
-        self.heap.take(class)
     }
 
     #[inline(always)]

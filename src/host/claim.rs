@@ -6,7 +6,7 @@ use cudarc::driver::CudaContext;
 
 use super::{
     Core,
-    cache::{Own, bump},
+    cache::bump,
     dropped::Dropped,
 };
 use crate::{
@@ -71,17 +71,21 @@ impl Claim {
         Claim { core: None, block, offset: 0, rounding: 0 }
     }
 
-    /// A claim that needs no driver call and no wait. From the thread's own shelf, it touches
+    /// A claim that needs no driver call and no wait. From the thread's own cache, it touches
     /// nothing that another thread writes.
     #[inline(always)]
     pub(super) fn warm(core: &Core, element: Layout, len: usize) -> Option<Claim> {
         let bytes = element.size().checked_mul(len).filter(|_| element.align() <= PAGE)?;
-        let own = Own::recent(core)?;
-        let block = own.take(Class::of(bytes)?)?;
-        let rounding = block.size() - bytes;
-        bump(&own.cache().tally.rounding, rounding);
-        Hygiene::allow(block.addr..block.addr + bytes);
-        Some(Claim { core: Some(core.into()), block, offset: 0, rounding: rounding as u32 })
+        core.with_recent_cache(
+            #[inline(always)]
+            |cache| {
+                let block = cache.take(Class::of(bytes)?)?;
+                let rounding = block.size() - bytes;
+                bump(&cache.counters().rounding, rounding);
+                Hygiene::allow(block.addr..block.addr + bytes);
+                Some(Claim { core: Some(core.into()), block, offset: 0, rounding: rounding as u32 })
+            },
+        )
     }
 
     #[inline(never)]
@@ -101,7 +105,7 @@ impl Claim {
     pub(super) fn of(core: &Core, block: Block, request: Request) -> Result<Claim> {
         let offset = block.addr.wrapping_neg() & (request.align - 1);
         let rounding = block.size() - request.bytes;
-        core.count(|tally| &tally.rounding, rounding);
+        core.count(|counters| &counters.rounding, rounding);
         let claim = Claim {
             core: Some(core.into()),
             block,
@@ -156,7 +160,7 @@ impl Claim {
     pub(super) fn set_flying(&self, flying: bool) {
         if let Some(core) = self.core() {
             let size = self.block.size();
-            core.count(|tally| &tally.flying, if flying { size } else { size.wrapping_neg() });
+            core.count(|counters| &counters.in_flight, if flying { size } else { size.wrapping_neg() });
         }
     }
 
@@ -184,7 +188,7 @@ impl Claim {
     fn dissolve(self) -> Option<(Arc<Core>, Block)> {
         let claim = ManuallyDrop::new(self);
         let core = claim.core().filter(|core| !core.process.forked())?;
-        core.count(|tally| &tally.rounding, (claim.rounding as usize).wrapping_neg());
+        core.count(|counters| &counters.rounding, (claim.rounding as usize).wrapping_neg());
         Some((core.share(), claim.block))
     }
 }
@@ -195,12 +199,15 @@ impl Drop for Claim {
         let (Some(core), block, rounding) = (self.core, self.block, self.rounding) else { return };
         let rounding = (rounding as usize).wrapping_neg();
         Hygiene::forbid(block.range());
-        // SAFETY: the pool is alive while the block is held. Once the block is on the shelf,
-        // another thread may end the pool, but this thread's slot keeps the struct.
-        match Own::recent(unsafe { core.as_ref() }) {
-            Some(own) if own.put(block) => bump(&own.cache().tally.rounding, rounding),
+        // SAFETY: the pool is alive while the block is held. Once the block is cached, another
+        // thread may end the pool, but this thread's own reference keeps the struct.
+        let cached = unsafe { core.as_ref() }.with_recent_cache(
+            #[inline(always)]
+            |cache| cache.put_last(block).then(|| bump(&cache.counters().rounding, rounding)),
+        );
+        if cached.is_none() {
             // SAFETY: this claim held the block, and is over.
-            _ => unsafe { give_back(core, block.addr, block.id, block.class, rounding) },
+            unsafe { give_back(core, block.addr, block.id, block.class, rounding) }
         }
     }
 }
@@ -212,15 +219,14 @@ impl Drop for Claim {
 unsafe fn give_back(core: NonNull<Core>, addr: usize, id: usize, class: Class, rounding: usize) {
     // In parts, so that it comes in registers.
     let block = Block { addr, id, class };
-    // SAFETY: the pool is alive while the block is held. If the cache takes the block, the
-    // thread's slot keeps the struct.
-    let own = Own::find(unsafe { core.as_ref() });
-    if let Some(own) = own {
-        bump(&own.cache().tally.rounding, rounding);
-    }
-    if !own.is_some_and(|own| own.pass_on(block)) {
-        // SAFETY: the caller's promise. A pool with hygiene has no caches, so this always runs.
-        unsafe { give_to_heap(core, block, own.map_or(rounding, |_| 0)) };
+    // SAFETY: the pool is alive while the block is held. If the cache takes the block, this
+    // thread's own reference keeps the struct.
+    let cached = unsafe { core.as_ref() }
+        .with_cache(|cache| cache.put(block).then(|| bump(&cache.counters().rounding, rounding)));
+    if cached.is_none() {
+        // SAFETY: the caller holds the block, and no cache has taken it. A pool with hygiene has
+        // no caches, so this always runs for one.
+        unsafe { give_to_heap(core, block, rounding) };
     }
 }
 
@@ -234,8 +240,8 @@ unsafe fn give_to_heap(core: NonNull<Core>, block: Block, rounding: usize) {
     if core.process.forked() {
         return;
     }
-    core.count(|tally| &tally.rounding, rounding);
-    // SAFETY: the caller's promise.
+    core.count(|counters| &counters.rounding, rounding);
+    // SAFETY: the caller holds the block, and nothing reads or writes it any more.
     unsafe { core.tier.hygiene.returned(block.range()) };
     let mut state = core.lock();
     state.give(block);

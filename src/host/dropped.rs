@@ -55,8 +55,8 @@ impl State<Host> {
     #[inline]
     pub(super) fn drop_after_copies(&mut self, dropped: Dropped) {
         self.copy_dropped(dropped.block);
-        self.local.inbox.bytes += dropped.block.size();
-        self.local.inbox.copies.push(dropped);
+        self.tier.inbox.bytes += dropped.block.size();
+        self.tier.inbox.copies.push(dropped);
     }
 }
 
@@ -67,8 +67,8 @@ impl Core {
             return;
         }
         let mut copies = self.tier.copies.lock();
-        let mut unswept = self.with_local(|local| {
-            let inbox = &mut local.inbox;
+        let mut unswept = self.with_tier_state(|locked| {
+            let inbox = &mut locked.inbox;
             let spare = Vec::with_capacity(inbox.copies.len());
             inbox.bytes = 0;
             mem::replace(&mut inbox.copies, spare)
@@ -101,7 +101,7 @@ impl Core {
 
         // Locked before the queues are let go, so the next collector finds these blocks free.
         let mut state = self.lock();
-        state.local.inbox.streams = copies.streams();
+        state.tier.inbox.streams = copies.streams();
         drop(copies);
         ended.iter().for_each(|&(block, result)| state.copy_ended(block, result));
         drop(state);

@@ -7,15 +7,11 @@ mod builder;
 mod cache;
 mod claim;
 mod config;
-mod credit;
-mod depot;
 mod dropped;
-mod exchange;
 mod lease;
 mod pool;
 mod raw;
 mod shared;
-mod shelf;
 mod tier;
 
 pub use boxed::LeaseBox;

@@ -59,7 +59,7 @@ impl Pool {
     }
 
     pub(super) fn around(core: Arc<Core>) -> Pool {
-        core.with_local(|local| local.keep_alive = Some(Arc::clone(&core)));
+        core.with_tier_state(|locked| locked.keep_alive = Some(Arc::clone(&core)));
         Pool { _handles: Arc::new(Handles(Arc::clone(&core))), core }
     }
 

@@ -9,10 +9,8 @@ use crossbeam::utils::CachePadded;
 
 use super::{
     Core,
-    cache::{self, Cache, Tally},
-    depot::Depot,
+    cache::{self, Counters, Depot, Policy, RecentIndex, SharedCache, ThreadCache},
     dropped::{Dropped, Inbox},
-    shelf,
 };
 use crate::{
     ClassStats, PoolKind, Source, Stats,
@@ -25,13 +23,14 @@ use crate::{
 };
 
 pub(super) struct Host {
+    pub(super) recent: RecentIndex,
     pub(super) hygiene: Hygiene,
     /// The source and its device, unless the pool is unpinned.
     pub(super) origin: Option<(Source, i32)>,
     torn_down: AtomicBool,
     pub(super) depot: Depot,
     /// The figures of threads that have no cache, or have ended.
-    pub(super) tally: CachePadded<Tally>,
+    pub(super) counters: CachePadded<Counters>,
     pub(super) events: CachePadded<Events>,
     /// Held while the driver is asked, which is why drops go to [`Locked::inbox`] instead.
     pub(super) copies: Mutex<Queues<Dropped>>,
@@ -39,7 +38,7 @@ pub(super) struct Host {
 
 #[derive(Default)]
 pub(super) struct Locked {
-    pub(super) caches: slab::Slab<Arc<Cache>>,
+    pub(super) caches: slab::Slab<Arc<SharedCache>>,
     pub(super) inbox: Inbox,
     /// The pool's hold on itself, which stands in for a reference count in every lease.
     pub(super) keep_alive: Option<Arc<Core>>,
@@ -50,27 +49,28 @@ pub(super) struct Locked {
 impl Host {
     pub(super) fn new(limit: usize, hygiene: Hygiene, origin: Option<(Source, i32)>) -> Host {
         Host {
+            recent: RecentIndex::next(),
             hygiene,
             origin,
             torn_down: AtomicBool::new(false),
-            depot: Depot::new(shelf::bound(limit)),
-            tally: CachePadded::default(),
+            depot: Depot::new(Policy::new(limit)),
+            counters: CachePadded::default(),
             events: CachePadded::default(),
             copies: Mutex::default(),
         }
     }
 
     /// One of the figures, over all threads.
-    fn sum(&self, local: &Locked, figure: fn(&Tally) -> &AtomicUsize) -> usize {
-        let tallies = local.caches.iter().map(|(_, cache)| &cache.tally).chain([&*self.tally]);
-        let sum = tallies.fold(0_usize, |sum, tally| sum.wrapping_add(figure(tally).load(Relaxed)));
+    fn sum(&self, locked: &Locked, figure: fn(&Counters) -> &AtomicUsize) -> usize {
+        let all = locked.caches.iter().map(|(_, cache)| &cache.counters).chain([&*self.counters]);
+        let sum = all.fold(0_usize, |sum, counters| sum.wrapping_add(figure(counters).load(Relaxed)));
         // Read on the move, a subtraction can be seen without its addition.
         sum.cast_signed().max(0).cast_unsigned()
     }
 
     /// Bytes in the thread caches and the depot.
-    pub(super) fn cached(&self, local: &Locked) -> usize {
-        let caches = local.caches.iter().map(|(_, cache)| cache.bytes.load(Relaxed));
+    pub(super) fn cached(&self, locked: &Locked) -> usize {
+        let caches = locked.caches.iter().map(|(_, cache)| cache.bytes.load(Relaxed));
         caches.sum::<usize>() + self.depot.bytes()
     }
 
@@ -86,18 +86,14 @@ impl Tier for Host {
         PoolKind::Host
     }
 
-    fn reclaim(&self, local: &Locked, mut give: impl FnMut(Block)) {
-        let empty = |shelf: &mut shelf::Shelf| {
-            shelf.drain(&mut give);
-            shelf.credit.shortage();
-        };
-        // SAFETY: `local` is under the central lock, and the gate has just closed.
-        unsafe { cache::visit_all(&local.caches, empty) };
+    fn reclaim(&self, locked: &Locked, mut give: impl FnMut(Block)) {
+        // SAFETY: `locked` is under the central lock, and the gate has just closed.
+        unsafe { cache::visit_all(&locked.caches, |cache| cache.drain(&mut give)) };
         self.depot.drain(give);
     }
 
-    fn held_in_flight(&self, local: &Locked) -> usize {
-        self.sum(local, |tally| &tally.flying)
+    fn held_in_flight(&self, locked: &Locked) -> usize {
+        self.sum(locked, |counters| &counters.in_flight)
     }
 
     fn collect(core: &Core, _: bool) {
@@ -108,17 +104,20 @@ impl Tier for Host {
 impl Core {
     /// Adds to one of the figures, from any thread.
     #[inline]
-    pub(super) fn count(&self, figure: impl Fn(&Tally) -> &AtomicUsize, amount: usize) {
-        match cache::Own::find(self) {
-            Some(own) => cache::bump(figure(&own.cache().tally), amount),
-            None => _ = figure(&self.tier.tally).fetch_add(amount, Relaxed),
+    pub(super) fn count(&self, figure: impl Fn(&Counters) -> &AtomicUsize, amount: usize) {
+        let counted = self.with_cache(|cache| {
+            cache::bump(figure(cache.counters()), amount);
+            Some(())
+        });
+        if counted.is_none() {
+            figure(&self.tier.counters).fetch_add(amount, Relaxed);
         }
     }
 
     /// Called when the last `Pool` handle drops.
     pub(super) fn close(&self) {
         let mut state = self.lock();
-        state.local.closed = true;
+        state.tier.closed = true;
         self.stop_caching(&mut state);
         self.let_go(state);
     }
@@ -126,8 +125,8 @@ impl Core {
     /// Unlocks after an owner has given up its hold, and ends the pool if that was the last.
     /// The caller must keep this struct alive by other means.
     pub(super) fn let_go(&self, mut state: Guard<'_, Host>) {
-        let is_last = state.local.closed && state.held() == 0;
-        let last = if is_last { state.local.keep_alive.take() } else { None };
+        let is_last = state.tier.closed && state.held() == 0;
+        let last = if is_last { state.tier.keep_alive.take() } else { None };
         drop(state);
         if last.is_some() {
             let backoff = Backoff::new();
@@ -145,11 +144,11 @@ impl Core {
     pub(super) fn stats(&self) -> Stats {
         self.collect(true);
         let state = self.lock();
-        let (tier, local) = (&self.tier, &state.local);
+        let (tier, locked) = (&self.tier, &state.tier);
         Stats {
-            cache_hits: tier.sum(local, |tally| &tally.hits) as u64,
-            rounding: tier.sum(local, |tally| &tally.rounding),
-            ..state.stats(tier.cached(local), tier.held_in_flight(local))
+            cache_hits: tier.sum(locked, |counters| &counters.hits) as u64,
+            rounding: tier.sum(locked, |counters| &counters.rounding),
+            ..state.stats(tier.cached(locked), tier.held_in_flight(locked))
         }
     }
 
@@ -170,9 +169,9 @@ impl Core {
     /// Shows `visit` every cached block, and leaves each where it is.
     fn visit_cached(&self, state: &Guard<'_, Host>, mut visit: impl FnMut(Block)) {
         self.pause_caches(state, || {
-            let each = |shelf: &mut shelf::Shelf| shelf.blocks().for_each(&mut visit);
+            let each = |cache: &mut ThreadCache| cache.blocks().for_each(&mut visit);
             // SAFETY: the state is locked, and `pause_caches` keeps the gate closed.
-            unsafe { cache::visit_all(&state.local.caches, each) };
+            unsafe { cache::visit_all(&state.tier.caches, each) };
             self.tier.depot.visit(visit);
         });
     }

@@ -5,7 +5,7 @@ use std::{collections::BTreeMap, ops::Range, sync::Arc};
 use cudarc::driver::CudaContext;
 use parking_lot::Mutex;
 
-use super::{Chunks, MAX_FIRST_STEP, PINNING, chunks_of, initialise};
+use super::{Chunks, MAX_FIRST_STEP, PINNING, initialise};
 use crate::{
     Error, MIB, Result,
     carve::{Layout, PAGE},
@@ -60,7 +60,7 @@ impl Allocated {
 
 impl Chunks for Allocated {
     fn layout(&self, limit: usize) -> Layout {
-        chunks_of(limit, self.first_step)
+        Layout::chunks(limit, self.first_step)
     }
 
     fn acquire(&self, _: Option<usize>, len: usize) -> Result<usize> {

@@ -99,7 +99,7 @@ impl Source {
 /// A supplier of chunks. Its calls may be slow, and are never made under a pool's lock.
 pub(crate) trait Chunks: Send + Sync {
     fn layout(&self, limit: usize) -> Layout {
-        chunks_of(limit, MAX_FIRST_STEP)
+        Layout::chunks(limit, MAX_FIRST_STEP)
     }
 
     /// How much memory of this kind there is in all.
@@ -131,12 +131,6 @@ pub(crate) trait Chunks: Send + Sync {
     fn admit(&self, _: &CudaContext) -> Result<()> {
         Ok(())
     }
-}
-
-/// A small limit gets small chunks, so that one small lease cannot tie up much of it. They stay
-/// at 2 MiB or more where the limit allows, since the driver pins no less for a smaller one.
-fn chunks_of(limit: usize, max_step: usize) -> Layout {
-    Layout::Chunks { step: (limit / 8).clamp(2 * MIB, max_step) }
 }
 
 /// Zeroes a chunk that the driver may have left dirty, which also takes its page faults now.
