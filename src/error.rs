@@ -9,6 +9,15 @@ pub type Result<T, E = Error> = std::result::Result<T, E>;
 ///
 /// A call that takes a buffer by value and refuses it puts the buffer in the error:
 /// see [`Error::take_buffer`]. It converts to an [`io::Error`], so `?` works in `Read` and `Write`.
+///
+/// ```
+/// # let pool = pinpool::Pool::builder().limit(pinpool::MIB).build_unpinned()?;
+/// use pinpool::{Error, GIB};
+///
+/// let error = pool.lease::<u8>(GIB).unwrap_err();
+/// assert!(matches!(error, Error::TooLarge { .. }));
+/// # Ok::<(), pinpool::Error>(())
+/// ```
 #[derive(Debug, thiserror::Error)]
 #[non_exhaustive]
 #[allow(missing_docs, reason = "each variant's message explains its fields")]
@@ -234,6 +243,14 @@ impl From<Error> for io::Error {
 }
 
 /// Which pool an [`Error`] came from, since a call such as `device.upload` involves two.
+///
+/// ```
+/// # let pool = pinpool::Pool::builder().limit(pinpool::MIB).build_unpinned()?;
+/// use pinpool::{Error, GIB, PoolKind};
+///
+/// assert!(matches!(pool.lease::<u8>(GIB), Err(Error::TooLarge { pool: PoolKind::Host, .. })));
+/// # Ok::<(), pinpool::Error>(())
+/// ```
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum PoolKind {
@@ -253,6 +270,15 @@ impl fmt::Display for PoolKind {
 }
 
 /// Why a pool is [`Error::Exhausted`].
+///
+/// ```
+/// # let pool = pinpool::Pool::builder().limit(pinpool::MIB).build_unpinned()?;
+/// use pinpool::{Error, MIB, Shortage};
+///
+/// let all = pool.lease::<u8>(MIB)?;
+/// assert!(matches!(pool.lease::<u8>(1), Err(Error::Exhausted { cause: Shortage::Full, .. })));
+/// # Ok::<(), pinpool::Error>(())
+/// ```
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Shortage {
@@ -294,6 +320,13 @@ impl fmt::Display for Shortage {
 }
 
 /// The buffer of a refused call, if it had one. [`Error::take_buffer`] takes it out.
+///
+/// ```
+/// # let pool = pinpool::Pool::builder().limit(pinpool::MIB).build_unpinned()?;
+/// let mut error = pool.lease::<u8>(3)?.cast::<u32>().unwrap_err();
+/// let lease: pinpool::Lease<u8> = error.take_buffer().unwrap();
+/// # Ok::<(), pinpool::Error>(())
+/// ```
 pub struct Returned(Option<Box<dyn Any + Send + Sync>>);
 
 impl Returned {

@@ -6,28 +6,44 @@
 #![doc = include_str!("../docs/guide.md")]
 #![warn(missing_docs, missing_debug_implementations)]
 
-// The layers, from the top down. Each imports only from those below it, and from the last row.
+// The layers, from the top down. Each imports only from those below it.
+
+// Whole jobs that are built on leases: copies of ordinary memory and of files, and packed batches.
 mod staging;
+// Marks the public types as safe to use after a caught panic.
 mod unwind;
 
+// The device pool, and the order between the uses of its leases.
 mod device;
+// The caller's own memory, pinned in place.
 mod registered;
 
+// The host pool: its leases, and the thread caches in front of the central pool.
 mod host;
 
+// What both pools share: one heap under one lock, the limit, growth, and the queue of waiters.
 mod central;
+// Queuing a copy, and keeping its buffers until it ends.
 mod flight;
 
+// Where host chunks come from.
 mod source;
 
+// The only raw CUDA calls.
 mod driver;
 
+// Cutting chunks into blocks, in safe code that never touches the memory.
 mod carve;
+// The only raw calls to the operating system.
 mod os;
 
+// The one error type.
 mod error;
+// The table of leases that are out as bare pointers.
 mod raw;
+// The statistics, and how they print.
 mod stats;
+// Locks and atomics, which loom replaces in its models.
 mod sync;
 
 #[cfg(doctest)]

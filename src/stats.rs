@@ -8,6 +8,14 @@ use crate::{GIB, KIB, MIB};
 ///
 /// Whenever the pool is quiet, `reserved = leased + in_flight + cached + free`. While other
 /// threads work, each figure is one that was true a moment ago.
+///
+/// ```
+/// # let pool = pinpool::Pool::builder().limit(pinpool::MIB).build_unpinned()?;
+/// let lease = pool.lease::<u8>(1000)?;
+/// let stats = pool.stats();
+/// assert_eq!((stats.leased, stats.rounding), (1024, 24));
+/// # Ok::<(), pinpool::Error>(())
+/// ```
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[cfg_attr(feature = "serde", derive(serde::Serialize))]
 #[non_exhaustive]
@@ -47,6 +55,13 @@ pub struct Stats {
 }
 
 /// The blocks that are out of the central pool, by size class. It prints as a table.
+///
+/// ```
+/// # let pool = pinpool::Pool::builder().limit(pinpool::MIB).build_unpinned()?;
+/// let lease = pool.lease::<u8>(1000)?;
+/// println!("{}", pool.class_stats());
+/// # Ok::<(), pinpool::Error>(())
+/// ```
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 #[cfg_attr(feature = "serde", derive(serde::Serialize))]
 #[non_exhaustive]
@@ -56,6 +71,14 @@ pub struct ClassStats {
 }
 
 /// One size class in [`ClassStats`].
+///
+/// ```
+/// # let pool = pinpool::Pool::builder().limit(pinpool::MIB).build_unpinned()?;
+/// let leases = [pool.lease::<u8>(1000)?, pool.lease::<u8>(1020)?];
+/// let row = &pool.class_stats().classes[0];
+/// assert_eq!((row.block_size, row.in_use), (1024, 2));
+/// # Ok::<(), pinpool::Error>(())
+/// ```
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[cfg_attr(feature = "serde", derive(serde::Serialize))]
 #[non_exhaustive]

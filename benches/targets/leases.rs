@@ -30,6 +30,19 @@ fn warm(pool: &Pool, bytes: usize, threads: usize) -> f64 {
     common::on_threads(threads, CALLS, || call).as_secs_f64() * 1e9 / CALLS as f64
 }
 
+/// Warm leases of 64 KiB from this many pools in turn.
+fn warm_in_turn(pools: usize) {
+    const CALLS: usize = 2_000_000;
+    let pools = Vec::from_iter((0..pools).map(|_| common::pool(Pool::builder())));
+    sample(&format!("warm/64KiB/pools/{}", pools.len()), "ns", || {
+        ns_each(CALLS, || {
+            for pool in pools.iter().cycle().take(CALLS) {
+                black_box(&pool.lease::<u8>(black_box(64 * KIB)).unwrap());
+            }
+        })
+    });
+}
+
 /// Eight threads each make items and put them in a queue of 256, and this one drops them all.
 fn hand_over<T: Send>(make: impl Fn() -> T + Sync) -> f64 {
     const EACH: usize = 50_000;
@@ -70,6 +83,8 @@ pub fn run() {
             sample(&format!("warm/{size}/{threads}"), "ns", || warm(&pool, bytes, threads));
         }
     }
+
+    [1, 2, 8].into_iter().for_each(warm_in_turn);
 
     let watching = AtomicBool::new(true);
     thread::scope(|scope| {

@@ -38,6 +38,7 @@ type Gpu = Arc<CudaContext>;
 enum Group {
     Leases,
     Traces,
+    Variants,
     Scaling,
     Copies,
     Staging,
@@ -81,10 +82,13 @@ fn main() -> Result<()> {
     {
         match (group, &gpu) {
             (Group::Leases, _) => leases::run(),
-            (Group::Traces, _) if options.traces.is_empty() => {
-                println!("# Traces skipped: give --trace FILE")
+            (Group::Traces | Group::Variants, _) if options.traces.is_empty() => {
+                println!("# {group:?} skipped: give --trace FILE")
             }
             (Group::Traces, _) => options.traces.iter().try_for_each(|path| traces::run(path))?,
+            (Group::Variants, _) => {
+                options.traces.iter().try_for_each(|path| traces::variants(path))?
+            }
             (Group::Scaling, _) => scaling::run(gpu.as_ref())?,
             (Group::Waiting, _) => waiting::run(gpu.as_ref())?,
             (Group::Creep, _) => {

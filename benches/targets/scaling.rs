@@ -24,13 +24,13 @@ struct Counting;
 unsafe impl GlobalAlloc for Counting {
     unsafe fn alloc(&self, layout: Layout) -> *mut u8 {
         HEAP_BYTES.set(HEAP_BYTES.get() + layout.size() as isize);
-        // SAFETY: the caller's promise.
+        // SAFETY: the layout is not empty, as `GlobalAlloc` requires of its callers.
         unsafe { System.alloc(layout) }
     }
 
     unsafe fn dealloc(&self, pointer: *mut u8, layout: Layout) {
         HEAP_BYTES.set(HEAP_BYTES.get() - layout.size() as isize);
-        // SAFETY: the caller's promise.
+        // SAFETY: `alloc` above had `System` allocate this pointer, with this layout.
         unsafe { System.dealloc(pointer, layout) }
     }
 }

@@ -17,6 +17,34 @@ struct Trace {
     peak_live: usize,
 }
 
+/// The passes over a trace after which a pool's peak is read, since it can creep up.
+const PASSES: usize = 9;
+
+impl Trace {
+    /// The same order of leases and releases, with the sizes rescaled. Unless `seed` is 0, they are
+    /// also shuffled among the leases.
+    fn variant(&self, scale: f64, seed: u64) -> Trace {
+        let rescale = |bytes| (bytes as f64 * scale) as usize;
+        let mut sizes = Vec::from_iter(self.steps.iter().filter_map(|step| step.1.map(rescale)));
+        if seed != 0 {
+            fastrand::Rng::with_seed(seed).shuffle(&mut sizes);
+        }
+        let (mut steps, mut live, mut peak_live) = (self.steps.clone(), 0, 1);
+        for (buffer, bytes) in &mut steps {
+            *bytes = bytes.map(|_| sizes[*buffer]);
+            live = if bytes.is_some() { live + sizes[*buffer] } else { live - sizes[*buffer] };
+            peak_live = peak_live.max(live);
+        }
+        Trace { steps, buffers: self.buffers, peak_live }
+    }
+
+    /// The most that a new pool reserves in [`PASSES`] passes, over the most that is live.
+    fn peak(&self, pool: Pool) -> Result<f64> {
+        (0..PASSES).try_for_each(|_| replay(self, &pool).map(drop))?;
+        Ok(pool.stats().peak_reserved as f64 / self.peak_live as f64)
+    }
+}
+
 fn read(path: &Path) -> Result<Trace> {
     let mut reader =
         csv::ReaderBuilder::new().trim(csv::Trim::All).flexible(true).from_path(path)?;
@@ -80,31 +108,44 @@ fn replay(trace: &Trace, pool: &Pool) -> pinpool::Result<f64> {
     result.map(|()| time)
 }
 
-pub fn run(path: &Path) -> Result<()> {
+fn open(path: &Path) -> Result<(String, Trace)> {
     let trace = read(path).with_context(|| format!("cannot read {}", path.display()))?;
-    let name =
-        format!("trace/{}", path.file_stem().unwrap_or_default().to_string_lossy().escape_debug());
-    let peak = |pool: &Pool| {
-        replay(&trace, pool).map(|_| [pool.stats().peak_reserved as f64 / trace.peak_live as f64])
+    let stem = path.file_stem().unwrap_or_default().to_string_lossy();
+    Ok((format!("trace/{}", stem.escape_debug()), trace))
+}
+
+/// Prints the peaks of these traces, grown from empty in chunks and in pieces.
+fn peaks(name: &str, traces: &[Trace]) -> Result<()> {
+    let each = |build: &dyn Fn() -> pinpool::Result<Pool>| {
+        traces.iter().map(|trace| trace.peak(build()?)).collect::<Result<Vec<_>>>()
     };
+    // An unpinned pool grows and carves as `AllocHost` does, and is quicker to set up.
+    row(&format!("{name}/peak"), "x", each(&|| Pool::builder().build_unpinned())?);
+    let Some(gpu) = common::gpu() else {
+        println!("# {name}/expandable skipped: it needs a GPU");
+        return Ok(());
+    };
+    let expandable = || Pool::builder().source(Source::Expandable).build(&gpu);
+    row(&format!("{name}/expandable"), "x", each(&expandable)?);
+    Ok(())
+}
 
+/// The peaks of thirty rescaled and shuffled forms of a trace.
+pub fn variants(path: &Path) -> Result<()> {
+    let (name, trace) = open(path)?;
+    let forms = [0.5, 0.7, 1.0, 1.4, 2.0].map(|scale| (0..6).map(move |seed| (scale, seed)));
+    let variants = forms.into_iter().flatten().map(|(scale, seed)| trace.variant(scale, seed));
+    peaks(&format!("{name}/variants"), &Vec::from_iter(variants))
+}
+
+pub fn run(path: &Path) -> Result<()> {
+    let (name, trace) = open(path)?;
     let pool = common::pool(Pool::builder());
-    row(&format!("{name}/peak"), "x", peak(&pool)?);
-    let times = (0..SAMPLES).map(|_| replay(&trace, &pool)).collect::<pinpool::Result<Vec<_>>>()?;
-    row(&format!("{name}/time"), "ns", times);
-    row(&format!("{name}/peak_after_repeats"), "x", peak(&pool)?);
+    let times =
+        (0..=SAMPLES).map(|_| replay(&trace, &pool)).collect::<pinpool::Result<Vec<_>>>()?;
+    row(&format!("{name}/time"), "ns", times.into_iter().skip(1));
     drop(pool);
-
-    match common::gpu() {
-        Some(gpu) => {
-            _ = row(
-                &format!("{name}/expandable"),
-                "x",
-                peak(&Pool::builder().source(Source::Expandable).build(&gpu)?)?,
-            )
-        }
-        None => println!("# {name}/expandable skipped: it needs a GPU"),
-    }
+    peaks(&name, std::slice::from_ref(&trace))?;
 
     // The carving is the same over ordinary memory, which is quicker to set up.
     let fits = |&percent: &usize| {

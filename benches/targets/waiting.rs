@@ -21,7 +21,7 @@ use crate::{
 /// How long a rate is measured for.
 const SPAN: Duration = Duration::from_millis(200);
 /// A waiter that is not served gives up after this long, which is then its figure.
-const PATIENCE: Duration = Duration::from_millis(500);
+const GIVE_UP_AFTER: Duration = Duration::from_millis(500);
 
 type LeaseFuture<'a> = Pin<Box<dyn Future<Output = pinpool::Result<Lease<u8>>> + 'a>>;
 
@@ -80,14 +80,14 @@ fn churn(gpu: Option<&Gpu>) {
         sample(&format!("waiting/churn/{name}"), "ms", || {
             let pool = common::pool(builder.clone());
             drop(pool.lease::<u8>(32 * MIB).unwrap());
-            served_under_churn(|len| pool.lease_timeout::<u8>(len, PATIENCE))
+            served_under_churn(|len| pool.lease_timeout::<u8>(len, GIVE_UP_AFTER))
         });
     }
     if let Some(gpu) = gpu {
         sample("waiting/churn/device", "ms", || {
             let pool = DevicePool::builder().limit(64 * MIB).reserve(32 * MIB).build(gpu).unwrap();
             let stream = gpu.new_stream().unwrap();
-            served_under_churn(|len| pool.lease_timeout::<u8>(len, &stream, PATIENCE))
+            served_under_churn(|len| pool.lease_timeout::<u8>(len, &stream, GIVE_UP_AFTER))
         });
     }
 }
@@ -105,7 +105,7 @@ fn hopeless_waiter() -> Result<()> {
     let mut last = None;
     let mut work = || {
         rates(|| {
-            last = pool.lease_timeout::<u8>(4 * KIB, PATIENCE).ok();
+            last = pool.lease_timeout::<u8>(4 * KIB, GIVE_UP_AFTER).ok();
             last.is_some()
         })[1]
     };
@@ -122,7 +122,7 @@ fn two_leases_a_job() {
     for output in [512, 576] {
         let pool = reserved(11 * MIB);
         let job = || {
-            let lease = |len| pool.lease_timeout::<u8>(len, PATIENCE);
+            let lease = |len| pool.lease_timeout::<u8>(len, GIVE_UP_AFTER);
             let both = lease(4 * MIB).and_then(|input| Ok((input, lease(output * KIB)?)));
             both.map(|_held| thread::sleep(Duration::from_millis(1))).is_ok()
         };

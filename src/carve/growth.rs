@@ -36,7 +36,7 @@ pub(crate) enum Addition {
     Pieces { at: Vec<usize>, len: usize },
 }
 
-/// Release `traded`, then add. Carried out in that order, it never passes the limit.
+/// Release `traded`, then add. HostBuffer out in that order, it never passes the limit.
 #[derive(Debug)]
 pub(crate) struct Plan {
     pub(crate) traded: Vec<Range<usize>>,

@@ -8,7 +8,7 @@ use super::PAGE;
 /// the best fit, and any run in a class's own bin fits it, up to 128 MiB.
 const BIN_BITS: u32 = 5;
 const WORDS: usize = 16;
-/// The id that ends every list. It names a spare record, so that a link to it can be written
+/// The id that ends every list. It names a dummy record, so that a link to it can be written
 /// through with no branch, which a processor could only guess at.
 const NONE: u32 = 0;
 /// The id of the first run to be inserted. A run keeps its id for as long as it keeps its address.
@@ -63,7 +63,7 @@ impl Run {
 pub(super) struct Runs {
     runs: Vec<Run>,
     /// The records that are not in use, linked by `next`.
-    spare: u32,
+    unused: u32,
     /// One bit for each bin that has a run, and one for each word of those that is not zero.
     summary: u32,
     occupied: [u64; WORDS],
@@ -84,7 +84,7 @@ impl Runs {
         let (runs, holes) = (vec![Run::default()], BTreeMap::new());
         Runs {
             runs,
-            spare: NONE,
+            unused: NONE,
             summary: 0,
             occupied: [0; WORDS],
             bins: [NONE; WORDS * 64],
@@ -103,7 +103,7 @@ impl Runs {
     /// Forgets a run that is in no list.
     #[inline(always)]
     pub(super) fn remove(&mut self, id: u32) {
-        let next = mem::replace(&mut self.spare, id);
+        let next = mem::replace(&mut self.unused, id);
         let run = self.run(id);
         (run.next, run.state) = (next, State::Aside);
     }
@@ -235,12 +235,12 @@ impl Runs {
 
     #[inline(always)]
     fn record(&mut self) -> u32 {
-        if self.spare == NONE {
-            self.spare = u32::try_from(self.runs.len()).expect("16 TiB has fewer pages");
+        if self.unused == NONE {
+            self.unused = u32::try_from(self.runs.len()).expect("16 TiB has fewer pages");
             self.runs.push(Run::default());
         }
-        let next = self.get(self.spare).next;
-        mem::replace(&mut self.spare, next)
+        let next = self.get(self.unused).next;
+        mem::replace(&mut self.unused, next)
     }
 
     fn bin(&self, bin: usize) -> impl Iterator<Item = u32> {

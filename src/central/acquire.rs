@@ -99,7 +99,7 @@ impl<T: Tier> Central<T> {
 
     fn join(&self, class: Class, requested: usize, waits_for: WaitsFor) -> Ticket<'_, T> {
         let mut state = self.lock();
-        self.close_gate(&mut state);
+        self.disable_caches(&mut state);
         let id = state.enqueue(class, waits_for);
         drop(state);
         if waits_for == WaitsFor::Holders {

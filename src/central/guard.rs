@@ -13,7 +13,7 @@ use crate::{
     sync::{self, MutexGuard},
 };
 
-/// The locked state. If it was changed while the gate was closed, dropping this serves the queue,
+/// The locked state. If it was changed while caches were disabled, dropping this serves the queue,
 /// unlocks, and then calls wakers. So the dropping thread must hold no other lock of the pool's.
 pub(crate) struct Guard<'a, T: Tier> {
     central: &'a Central<T>,
@@ -38,7 +38,7 @@ impl<T: Tier> Central<T> {
         state.serve();
         self.call_helper(&mut state);
         if state.queue.is_empty() {
-            self.reopen_gate(&mut state);
+            self.enable_caches(&mut state);
         }
         // A waker may call into the pool, and must not find its own thread in the middle of a
         // resize. It is called when that ends, or at the next change by another thread.
@@ -81,7 +81,7 @@ impl<T: Tier> Drop for Guard<'_, T> {
     fn drop(&mut self) {
         if let Some(state) = self.state.take()
             && self.changed
-            && state.is_gate_closed()
+            && state.are_caches_disabled()
         {
             self.central.serve_and_unlock(state);
         }

@@ -5,7 +5,6 @@
 
 mod acquire;
 mod fairness;
-mod gate;
 mod guard;
 mod helper;
 mod queue;
@@ -13,6 +12,7 @@ mod refusal;
 mod resize;
 mod serve;
 mod state;
+mod switch;
 #[cfg(test)]
 mod tests;
 
@@ -23,16 +23,16 @@ use std::{
 
 pub(crate) use acquire::Wait;
 use crossbeam::utils::CachePadded;
-pub(crate) use gate::CLOSED;
 pub(crate) use guard::Guard;
 use parking_lot::RwLock;
 pub(crate) use state::State;
+pub(crate) use switch::CACHES_DISABLED;
 
 use crate::{
     Error, PoolKind, Result,
     carve::{Block, Class, Heap},
     os::fork::Process,
-    source::Chunks,
+    source::{Chunks, Hygiene},
     sync::{AtomicU8, Condvar, Mutex, barrier},
 };
 
@@ -43,7 +43,12 @@ pub(crate) trait Tier: Send + Sync + Sized + 'static {
 
     fn kind(&self) -> PoolKind;
 
-    /// Empties the caches that can be emptied under the lock. The gate has just closed.
+    /// What is done to the bytes of chunks as they come and go. Only host memory can have any.
+    fn hygiene(&self) -> Option<Hygiene> {
+        None
+    }
+
+    /// Empties the caches that can be emptied under the lock. They have just been disabled.
     fn reclaim(&self, _: &Self::Locked, _give: impl FnMut(Block)) {}
 
     /// Bytes of the blocks whose copies have not been dropped or waited for.
@@ -65,10 +70,11 @@ pub(crate) struct Limits {
 }
 
 pub(crate) struct Central<T: Tier> {
-    /// While it is [`CLOSED`], caches are empty and stay so, and every block that is dropped
-    /// comes here. It is closed for as long as any request is queued, so no drop can miss one.
-    pub(crate) gate: AtomicU8,
-    open: u8,
+    /// While this has [`CACHES_DISABLED`], caches are empty and stay so, and every block that is
+    /// dropped comes here. That holds for as long as any request is queued, so no drop misses one.
+    pub(crate) cache_flags: AtomicU8,
+    /// The flags while caches are enabled.
+    usual_flags: u8,
     pub(crate) process: Process,
     /// A multiple of the source's granule.
     limit: usize,
@@ -108,11 +114,11 @@ impl<T: Tier> Central<T> {
     pub(crate) fn new(source: Box<dyn Chunks>, limits: Limits, tier: T) -> Arc<Central<T>> {
         let layout = source.layout(limits.limit);
         let limit = limits.limit / layout.granule() * layout.granule();
-        let open = if barrier::is_asymmetric() { 0 } else { gate::NEEDS_FENCE };
+        let usual_flags = if barrier::is_asymmetric() { 0 } else { switch::NEEDS_BARRIER };
         let state = State::new(Heap::new(layout, limit));
         Arc::new_cyclic(|this| Central {
-            gate: AtomicU8::new(open),
-            open,
+            cache_flags: AtomicU8::new(usual_flags),
+            usual_flags,
             process: Process::current(),
             limit,
             idle: limits.idle,

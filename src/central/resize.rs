@@ -74,8 +74,9 @@ impl<T: Tier> Central<T> {
             let traded = state.heap.withdraw(&free);
             drop(state);
             if !traded.is_empty() {
-                result = (self.release(traded).and_then(|_| self.with_source(|s| s.settle())))
-                    .and_then(|()| add(&plan.addition));
+                result =
+                    (self.release(traded).and_then(|_| self.with_source(|s| s.finish_releases())))
+                        .and_then(|()| add(&plan.addition));
             }
         }
 
@@ -111,6 +112,10 @@ impl<T: Tier> Central<T> {
     fn pin(&self, at: Option<usize>, bytes: usize) -> Result<usize> {
         let started = Instant::now();
         let result = self.with_source(|source| source.acquire(at, bytes));
+        if let (&Ok(addr), Some(hygiene)) = (&result, self.tier.hygiene()) {
+            // SAFETY: a tier with hygiene has host memory, and this chunk is not in the heap yet.
+            unsafe { hygiene.chunk_added(addr..addr + bytes) };
+        }
         let took = started.elapsed();
         match &result {
             Ok(_) => tracing::debug!(bytes, ?took, "grew the pool"),
@@ -127,6 +132,10 @@ impl<T: Tier> Central<T> {
         let mut released = Ok(0);
         for chunk in chunks {
             let bytes = chunk.range.len();
+            if let Some(hygiene) = self.tier.hygiene() {
+                // SAFETY: a tier with hygiene has host memory, and the heap has withdrawn the chunk.
+                unsafe { hygiene.chunk_leaving(chunk.range.clone()) };
+            }
             // SAFETY: the heap withdraws only chunks with no block taken, and carves them no more.
             match self.with_source(|source| unsafe { source.release(chunk.range.clone()) }) {
                 Ok(()) => {
@@ -178,7 +187,7 @@ impl<T: Tier> Central<T> {
         while state.resizer.is_some() {
             state.wait(None);
         }
-        self.close_gate(&mut state);
+        self.disable_caches(&mut state);
         state.serve();
         let mut free = state.heap.free_chunks();
         free.retain(|chunk| wait || !busy.contains(chunk));
@@ -191,7 +200,7 @@ impl<T: Tier> Central<T> {
         drop(state);
         let released = self.release(leaving);
         self.end_resize(self.lock());
-        self.with_source(|source| source.settle()).and(released)
+        self.with_source(|source| source.finish_releases()).and(released)
     }
 
     fn end_resize(&self, mut state: Guard<'_, T>) {

@@ -62,7 +62,7 @@ impl<T: Tier> State<T> {
         self.fairness.expire(&mut self.queue, now);
         while let Some(ticket) = self.queue.front_after(last) {
             let waiter = self.queue.waiter(ticket);
-            match self.lend(waiter.class, ticket, waiter.may_grow(), now) {
+            match self.carve_for(waiter.class, ticket, waiter.may_grow(), now) {
                 Some(block) => {
                     self.fairness.served(ticket, now);
                     self.queue.finish(ticket, Ok(block));
@@ -77,7 +77,7 @@ impl<T: Tier> State<T> {
     }
 
     /// Carves a block for the request with this ticket, out of the memory that it may have.
-    pub(super) fn lend(
+    pub(super) fn carve_for(
         &mut self,
         class: Class,
         ticket: u64,

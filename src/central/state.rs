@@ -5,7 +5,7 @@ use std::{
     time::{Duration, Instant},
 };
 
-use super::{Tier, fairness::Fairness, gate::Gate, helper, queue::Queue};
+use super::{Tier, fairness::Fairness, helper, queue::Queue, switch::Caches};
 use crate::{
     ClassRow, ClassStats, Stats,
     carve::{Block, Class, Heap},
@@ -14,7 +14,7 @@ use crate::{
 
 pub(crate) struct State<T: Tier> {
     pub(super) heap: Heap,
-    pub(super) gate: Gate,
+    pub(super) caches: Caches,
     pub(super) queue: Queue,
     pub(super) fairness: Fairness,
     pub(crate) tier: T::Locked,
@@ -56,7 +56,7 @@ impl<T: Tier> State<T> {
     pub(super) fn new(heap: Heap) -> State<T> {
         State {
             heap,
-            gate: Gate::Open,
+            caches: Caches::Enabled,
             queue: Queue::default(),
             fairness: Fairness::default(),
             tier: T::Locked::default(),
@@ -73,7 +73,7 @@ impl<T: Tier> State<T> {
     /// Carves a block from free memory that no waiter has a claim to.
     #[inline(always)]
     pub(crate) fn take(&mut self, class: Class) -> Option<Block> {
-        if self.is_gate_closed() {
+        if self.are_caches_disabled() {
             return self.take_past_queue(class);
         }
         let block = self.heap.take(class)?;
@@ -84,7 +84,7 @@ impl<T: Tier> State<T> {
     #[cold]
     fn take_past_queue(&mut self, class: Class) -> Option<Block> {
         let ticket = self.queue.next_ticket();
-        self.lend(class, ticket, true, self.clock.now())
+        self.carve_for(class, ticket, true, self.clock.now())
     }
 
     #[inline(always)]

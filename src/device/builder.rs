@@ -6,7 +6,7 @@ use cudarc::driver::CudaContext;
 
 use super::{
     Core, DevicePool,
-    chunks::{DeviceChunks, Pending},
+    chunks::{DeviceChunks, FreeFences},
     claim::Owner,
     fence::Recorder,
     tier::Device,
@@ -21,6 +21,13 @@ use crate::{
 };
 
 /// The settings of a [`DevicePool`], from [`DevicePool::builder`].
+///
+/// ```no_run
+/// use pinpool::{DevicePool, GIB};
+///
+/// let device = DevicePool::builder().limit(8 * GIB).build(&pinpool::context(0)?)?;
+/// # Ok::<(), pinpool::Error>(())
+/// ```
 #[derive(Clone, Debug, Default)]
 #[must_use]
 pub struct DeviceBuilder {
@@ -66,7 +73,7 @@ impl DeviceBuilder {
             )));
         }
         let (pool, recorder) = (MemoryPool::new(context)?, Recorder::new(context)?);
-        let pending = Arc::new(Pending::default());
+        let pending = Arc::new(FreeFences::default());
         let tier = Device::new(&pending, &recorder);
         let chunks = DeviceChunks { pool, pending, recorder: Arc::clone(&recorder) };
         let pool =

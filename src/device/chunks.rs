@@ -14,11 +14,11 @@ use crate::{
 /// The fences that the next user of each free range must wait for, by the range's start and with
 /// its end. They are kept apart from the runs, which can then split and merge freely.
 #[derive(Default)]
-pub(super) struct Pending(Mutex<BTreeMap<usize, (usize, Fences)>>);
+pub(super) struct FreeFences(Mutex<BTreeMap<usize, (usize, Fences)>>);
 
 type Fences = Vec<Arc<Fence>>;
 
-impl Pending {
+impl FreeFences {
     /// The caller owns `range`, which therefore has no entry.
     pub(super) fn insert(&self, range: Range<usize>, fences: Fences) {
         if !fences.is_empty() {
@@ -46,7 +46,7 @@ impl Pending {
 
 pub(super) struct DeviceChunks {
     pub(super) pool: MemoryPool,
-    pub(super) pending: Arc<Pending>,
+    pub(super) pending: Arc<FreeFences>,
     pub(super) recorder: Arc<Recorder>,
 }
 
@@ -93,7 +93,7 @@ impl Chunks for DeviceChunks {
         fences.iter().all(|fence| if wait { fence.event().wait().is_ok() } else { fence.is_done() })
     }
 
-    fn settle(&self) -> Result<()> {
+    fn finish_releases(&self) -> Result<()> {
         stream::synchronize(self.recorder.stream())?;
         Ok(self.pool.trim()?)
     }

@@ -12,13 +12,13 @@ use parking_lot::Mutex;
 use super::{
     Core,
     fence::Recorder,
-    recent::FEW,
-    tier::{Idle, lifetime_of},
+    lease_fences::FEW,
+    tier::{DeviceBlock, lifetime_of},
     uses::{Access, Retired, Uses},
 };
 use crate::{
     carve::Block,
-    driver::{Kept, StreamId},
+    driver::{RestoreContextOnDrop, StreamId, StreamState},
     flight::direct::Reading,
 };
 
@@ -37,10 +37,10 @@ impl Owner {
 
     /// Keeps `reading` until its copy has ended. The pool's own end waits for all such copies.
     pub(super) fn keep(&self, reading: Reading) {
-        let (readings, kept) = &mut *self.readings.lock();
-        if readings.len() > FEW.max(2 * *kept) {
+        let (readings, after_pruning) = &mut *self.readings.lock();
+        if readings.len() > FEW.max(2 * *after_pruning) {
             readings.retain(|reading| !reading.is_done());
-            *kept = readings.len();
+            *after_pruning = readings.len();
         }
         readings.push(reading);
     }
@@ -56,8 +56,8 @@ impl Drop for Owner {
     }
 }
 
-/// A share in the owner. There is one for each shard, on a line of its own, so that leases on
-/// different streams count their references apart.
+/// A reference to the owner. Each shard has its own, on its own cache line, so that leases on
+/// different streams do not all update one reference count.
 #[repr(align(128))]
 pub(super) struct Share(pub(super) Arc<Owner>);
 
@@ -66,7 +66,7 @@ pub(super) struct Claim {
     pub(super) block: Option<Block>,
     pub(super) rounding: usize,
     pub(super) uses: Mutex<ManuallyDrop<Box<Uses>>>,
-    pub(super) stream: Kept<CudaStream>,
+    pub(super) stream: RestoreContextOnDrop<CudaStream>,
     pub(super) home: StreamId,
     pub(super) share: Arc<Share>,
 }
@@ -92,12 +92,12 @@ impl Claim {
         uses.expect_guard(recorder);
         match uses.begin(recorder, stream, access).map(|fence| fence.map(|fence| fence.stream)) {
             Ok(Some(id)) => {
-                let fence = ptr::from_ref(uses.own.lend(access, id));
+                let fence = ptr::from_ref(uses.current.add_guard(access, id));
                 // SAFETY: the fence is on the heap, and a lent one is kept until the guard is known
                 // to be gone: it was handed back, or its borrow of the lease or the stream ended.
                 unsafe { &*fence }.guard(stream)
             }
-            Ok(None) if matches!(StreamId::unless_capturing(stream), Ok(None)) => {
+            Ok(None) if matches!(StreamState::of(stream), Ok(StreamState::Capturing)) => {
                 SyncOnDrop::Sync(None)
             }
             // No event of ours can be recorded in another context.
@@ -125,9 +125,11 @@ impl Drop for Claim {
         let mut shard = core.tier.shard(self.home);
         shard.rounding -= self.rounding;
         let lifetime = || lifetime_of(&self.stream);
-        if let Some(idle) = core.cache(&mut shard, self.home, lifetime, Idle { block, uses }) {
+        if let Some(entry) =
+            core.cache(&mut shard, self.home, lifetime, DeviceBlock { block, uses })
+        {
             drop(shard);
-            core.uncache(vec![idle], None);
+            core.uncache(vec![entry], None);
         }
     }
 }

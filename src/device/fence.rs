@@ -11,31 +11,32 @@ use parking_lot::Mutex;
 
 use super::alias;
 use crate::{
-    driver::{self, EventRef, Fault, Kept, Scope, StreamId},
+    driver::{self, EventRef, Fault, RestoreContextOnDrop, Scope, StreamId, StreamState},
     flight::Guards,
 };
 
-/// A second cudarc object for the pool's context.
+/// Owns a second cudarc object for the pool's context, the *tracker*.
 ///
 /// cudarc's `DevicePtr` ends a use by dropping a `SyncOnDrop`, which records an event only if its
-/// stream's context object is tracking, has a created stream, and has no parked error. This object
-/// is always so, whatever the program does to its own. Guards record through it.
+/// stream's context object is tracking, has a created stream, and has no parked error. The tracker
+/// always meets those terms, whatever the program does to its own objects, so guards record through it.
 pub(super) struct Recorder {
-    twin: ManuallyDrop<Arc<CudaContext>>,
-    /// Keeps the twin tracking. Chunks are allocated and freed on it.
+    tracker: ManuallyDrop<Arc<CudaContext>>,
+    /// Keeps the tracker tracking. Chunks are allocated and freed on it.
     stream: ManuallyDrop<Arc<CudaStream>>,
-    spare: SegQueue<CudaEvent>,
-    /// How many errors have been found parked in the twin, and the latest.
+    unused_events: SegQueue<CudaEvent>,
+    /// How many errors have been found parked in the tracker, and the latest.
     failures: Mutex<(u32, Option<Fault>)>,
     /// Whether a guard records on a stream with no alias even if that stream is not tracked.
     always_records: bool,
-    pub(super) context: Kept<CudaContext>,
+    pub(super) context: RestoreContextOnDrop<CudaContext>,
 }
 
-/// Only a primary context counts its owners. The twin of any other would destroy it.
-pub(super) fn dissolve(twin: Arc<CudaContext>) {
-    if !twin.is_primary() {
-        mem::forget(Arc::try_unwrap(twin));
+/// Drops a second object for a context. Only a primary context counts its owners, so for any other
+/// an ordinary drop would destroy the context.
+pub(super) fn drop_without_destroying(tracker: Arc<CudaContext>) {
+    if !tracker.is_primary() {
+        mem::forget(Arc::try_unwrap(tracker));
     }
 }
 
@@ -43,32 +44,32 @@ impl Recorder {
     pub(super) fn new(context: &Arc<CudaContext>) -> Result<Arc<Recorder>, Fault> {
         let _scope = Scope::relaxed(context)?;
         let (ordinal, device) = (context.ordinal(), context.cu_device());
-        let twin = match context.is_primary() {
+        let tracker = match context.is_primary() {
             true => CudaContext::new(ordinal),
             // SAFETY: the handles are valid while `context` is kept, and this is never dropped.
             false => unsafe { CudaContext::from_raw_context(ordinal, device, context.cu_ctx()) },
         };
-        let twin = twin.map_err(|error| Fault::of("opening the context again", error))?;
-        // SAFETY: the twin has no slices to leave untracked. With tracking on, its first stream
+        let tracker = tracker.map_err(|error| Fault::of("opening the context again", error))?;
+        // SAFETY: the tracker has no slices to leave untracked. With tracking on, its first stream
         // would wait for the whole context.
         let stream = unsafe {
-            twin.disable_event_tracking();
-            let stream = twin.new_stream();
-            twin.enable_event_tracking();
+            tracker.disable_event_tracking();
+            let stream = tracker.new_stream();
+            tracker.enable_event_tracking();
             stream
         };
         let stream = stream.map_err(|error| Fault::of("cuStreamCreate", error));
-        match stream.and_then(|stream| Ok((alias::always_records(&twin, &stream)?, stream))) {
+        match stream.and_then(|stream| Ok((alias::always_records(&tracker, &stream)?, stream))) {
             Ok((always_records, stream)) => Ok(Arc::new(Recorder {
-                twin: ManuallyDrop::new(twin),
+                tracker: ManuallyDrop::new(tracker),
                 stream: ManuallyDrop::new(stream),
-                spare: SegQueue::new(),
+                unused_events: SegQueue::new(),
                 failures: Mutex::default(),
                 always_records,
-                context: Kept::new(context),
+                context: RestoreContextOnDrop::new(context),
             })),
             Err(fault) => {
-                dissolve(twin);
+                drop_without_destroying(tracker);
                 Err(fault)
             }
         }
@@ -81,7 +82,7 @@ impl Recorder {
     /// A count that rises whenever a guard may have failed to record, and the latest cause.
     pub(super) fn failures(&self) -> (u32, Option<Fault>) {
         let mut failures = self.failures.lock();
-        if let Err(error) = self.twin.check_err() {
+        if let Err(error) = self.tracker.check_err() {
             *failures = (failures.0 + 1, Some(Fault::of("cuEventRecord", error)));
         }
         *failures
@@ -93,11 +94,11 @@ impl Recorder {
         stream: &CudaStream,
         id: StreamId,
     ) -> Result<Arc<Fence>, Fault> {
-        let event = match self.spare.pop() {
+        let event = match self.unused_events.pop() {
             Some(event) => event,
             None => {
                 let (_scope, mut failures) = (Scope::relaxed(&self.context)?, self.failures.lock());
-                self.twin.new_event(None).map_err(|error| {
+                self.tracker.new_event(None).map_err(|error| {
                     // This may be a guard's parked error, which the call has taken.
                     let fault = Fault::of("cuEventCreate", error);
                     *failures = (failures.0 + 1, Some(fault));
@@ -107,33 +108,33 @@ impl Recorder {
         };
         // SAFETY: the stream is of this context. The alias is used only in `Fence::guard`, while
         // the caller borrows a stream with this handle.
-        let alias = unsafe { alias::of(&self.twin, stream) };
+        let alias = unsafe { alias::of(&self.tracker, stream) };
         let (event, recorder) = (ManuallyDrop::new(event), Arc::clone(self));
         Ok(Arc::new(Fence { event, stream: id, alias, recorder }))
     }
 
     /// A fence after all that is queued on `stream` now. There is none if it is capturing.
     pub(super) fn mark(self: &Arc<Self>, stream: &CudaStream) -> Result<Option<Arc<Fence>>, Fault> {
-        let Some(id) = StreamId::unless_capturing(stream)? else { return Ok(None) };
+        let StreamState::Running(id) = StreamState::of(stream)? else { return Ok(None) };
         let fence = self.fence(stream, id)?;
         fence.event().record(stream, &Scope::enter(&self.context)?)?;
         // Another thread may have begun a capture just before. The record added nothing to its
         // graph, but asking about that event would ruin it.
-        Ok(StreamId::unless_capturing(stream)?.map(|_| fence))
+        Ok(StreamState::of(stream)?.id().map(|_| fence))
     }
 }
 
 impl Drop for Recorder {
     fn drop(&mut self) {
         if driver::check_process().is_err() {
-            return mem::forget(mem::take(&mut self.spare));
+            return mem::forget(mem::take(&mut self.unused_events));
         }
         let _scope = Scope::relaxed(&self.context);
-        drop(mem::take(&mut self.spare));
+        drop(mem::take(&mut self.unused_events));
         // SAFETY: neither field is used again.
         unsafe {
             ManuallyDrop::drop(&mut self.stream);
-            dissolve(ManuallyDrop::take(&mut self.twin));
+            drop_without_destroying(ManuallyDrop::take(&mut self.tracker));
         }
     }
 }
@@ -142,7 +143,7 @@ impl Drop for Recorder {
 pub(super) struct Fence {
     event: ManuallyDrop<CudaEvent>,
     pub(super) stream: StreamId,
-    /// That stream, as the twin's. It is declared before the recorder so as to drop first.
+    /// That stream, as the tracker's. It is declared before the recorder so as to drop first.
     alias: Option<Arc<CudaStream>>,
     recorder: Arc<Recorder>,
 }
@@ -181,6 +182,6 @@ impl Fence {
 impl Drop for Fence {
     fn drop(&mut self) {
         // SAFETY: the field is not used again.
-        self.recorder.spare.push(unsafe { ManuallyDrop::take(&mut self.event) });
+        self.recorder.unused_events.push(unsafe { ManuallyDrop::take(&mut self.event) });
     }
 }

@@ -7,11 +7,19 @@ use cudarc::driver::{CudaSlice, CudaStream, DevicePtrMut, DeviceRepr};
 
 use crate::{
     Error, Lease, Result,
-    driver::{self, Event, Scope, StreamId, memory},
+    driver::{self, Event, Scope, StreamState, memory},
 };
 
 /// An upload on its way into a `CudaSlice`, from [`Lease::upload_to_slice`]. Send it to the thread
 /// that will use the data, and call [`into_slice`](Self::into_slice) there.
+///
+/// ```no_run
+/// # let ctx = pinpool::context(0)?;
+/// # let (pool, stream) = (pinpool::Pool::new(&ctx)?, ctx.new_stream()?);
+/// let pending = pool.lease_from_slice(&[1.0_f32; 1024])?.upload_to_slice(&stream)?;
+/// let slice = pending.into_slice(&ctx.default_stream())?;
+/// # Ok::<(), pinpool::Error>(())
+/// ```
 pub struct PendingSlice<T> {
     /// One whole allocation of cudarc's, or 0 once it has been handed over.
     address: u64,
@@ -30,7 +38,7 @@ impl<T: Pod + DeviceRepr> Lease<T> {
     pub fn upload_to_slice(self, stream: &Arc<CudaStream>) -> Result<PendingSlice<T>> {
         let (len, bytes) = (self.len(), size_of_val(&*self));
         let allocate = || {
-            StreamId::of(stream)?;
+            StreamState::of(stream)?.refuse_capture()?;
             let (scope, copied) =
                 (Scope::relaxed(stream.context())?, Event::new(stream.context())?);
             // SAFETY: the copy below sets every element before the slice is handed over.
@@ -63,7 +71,7 @@ impl<T: 'static> PendingSlice<T> {
 
     fn hand_over(&mut self, stream: &Arc<CudaStream>) -> Result<CudaSlice<T>> {
         driver::same_context(self.copied.get().context, stream)?;
-        StreamId::of(stream)?;
+        StreamState::of(stream)?.refuse_capture()?;
         let scope = Scope::relaxed(stream.context())?;
         self.copied.get().hold_back(stream, &scope)?;
         stream.context().check_err()?;

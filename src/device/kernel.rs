@@ -12,7 +12,7 @@ use super::{
 };
 use crate::{
     Result,
-    driver::{self, Fault, Scope, StreamId},
+    driver::{self, Fault, Scope, StreamState},
 };
 
 /// A device lease as a kernel's pointer argument, from `read_on` or `write_on`.
@@ -63,7 +63,8 @@ impl<'a> KernelArg<'a> {
 
     /// Returns false if the work went into a graph.
     fn record(&self) -> Result<bool, Fault> {
-        let (Some(fence), Some(_)) = (&self.fence, StreamId::unless_capturing(self.stream)?) else {
+        let (Some(fence), StreamState::Running(_)) = (&self.fence, StreamState::of(self.stream)?)
+        else {
             return Ok(false);
         };
         fence.event().record(self.stream, &Scope::enter(self.stream.context())?).map(|()| true)

@@ -9,7 +9,7 @@ use super::{
     uses::Retired,
     view::{Span, readable, writable},
 };
-use crate::{Error, Result, driver::StreamId, raw::RawTable};
+use crate::{Error, Result, driver::StreamState, raw::RawTable};
 
 /// Each claim, with the length of its lease in bytes.
 static OUT: RawTable<(Claim, usize)> = RawTable::new();
@@ -28,6 +28,15 @@ static OUT: RawTable<(Claim, usize)> = RawTable::new();
 /// A use on a capturing stream first waits, on the host, for the lease's earlier work. The pool
 /// cannot see the graph being launched, so order those launches yourself. The block is never
 /// reused, unless you call [`release_captured`](crate::DevicePool::release_captured).
+///
+/// ```no_run
+/// # let ctx = pinpool::context(0)?;
+/// # let (device, stream) = (pinpool::DevicePool::new(&ctx)?, ctx.new_stream()?);
+/// let mut lease = device.lease::<u8>(4, &stream)?;
+/// lease.fill_bytes(7, &stream)?;
+/// assert_eq!(lease.to_vec(&ctx.new_stream()?)?, [7; 4]); // the other stream waits by itself
+/// # Ok::<(), pinpool::Error>(())
+/// ```
 pub struct DeviceLease<T: Pod> {
     claim: Claim,
     address: u64,
@@ -48,7 +57,7 @@ impl<T: Pod> DeviceLease<T> {
 
     pub(super) fn span_mut(&mut self) -> Span<'_> {
         if !self.claim.owner().core.process.forked() {
-            self.claim.uses.get_mut().own.unshare();
+            self.claim.uses.get_mut().current.unshare();
         }
         self.span()
     }
@@ -62,12 +71,15 @@ impl<T: Pod> DeviceLease<T> {
     /// The lease is then [in the error](Error::take_buffer).
     pub fn into_raw(mut self) -> Result<u64> {
         let stream = Arc::clone(&*self.claim.stream);
-        let ready = match self.claim.block {
-            Some(_) => StreamId::of(&stream).and_then(|_| self.write_on(&stream).map(drop)),
-            None => {
-                Err(Error::invalid("an empty device lease has no address; lease at least a byte"))
+        let mut join_uses = || {
+            if self.claim.block.is_none() {
+                let problem = "an empty device lease has no address; lease at least a byte";
+                return Err(Error::invalid(problem));
             }
+            StreamState::of(&stream)?.refuse_capture()?;
+            self.write_on(&stream).map(drop)
         };
+        let ready = join_uses();
         drop(stream);
         if let Err(error) = ready {
             return Err(error.with_buffer(self));
@@ -93,12 +105,12 @@ impl<T: Pod> DeviceLease<T> {
             if !address.is_multiple_of(align_of::<T>() as u64) {
                 return Err(Error::invalid(format!("{address:#x} is not aligned to {}", align_of::<T>())));
             }
-            match StreamId::unless_capturing(&claim.stream)? {
-                Some(now) if now != claim.home => Err(Error::invalid(
+            match StreamState::of(&claim.stream)? {
+                StreamState::Running(now) if now != claim.home => Err(Error::invalid(
                     "this lease is of another thread's per-thread stream; take it back on that thread",
                 )),
-                Some(_) => Ok(()),
-                None => {
+                StreamState::Running(_) => Ok(()),
+                StreamState::Capturing => {
                     claim.uses.lock().retired.get_or_insert(Retired::Captured);
                     Ok(())
                 }

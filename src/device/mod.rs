@@ -15,8 +15,10 @@ mod fence;
 mod handoff;
 mod kernel;
 mod lease;
+mod lease_fences;
 mod pool;
-mod recent;
+#[cfg(all(test, target_os = "linux"))]
+mod tests;
 mod tier;
 mod uses;
 mod view;

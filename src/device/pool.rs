@@ -8,13 +8,13 @@ use cudarc::driver::{CudaContext, CudaStream};
 use super::{
     ALIGN, Core, DeviceBuilder, DeviceLease,
     claim::{Claim, Owner, Share},
-    tier::{Idle, SHARDS, shard_of},
+    tier::{DeviceBlock, SHARDS, shard_of},
 };
 use crate::{
     ClassStats, Lease, Result, Stats,
     carve::{Block, Class},
     central::Wait,
-    driver::{self, Kept, StreamId},
+    driver::{self, RestoreContextOnDrop, StreamId, StreamState},
     flight,
 };
 
@@ -24,6 +24,14 @@ use crate::{
 /// alone. The ways to lease are those of [`Pool`](crate::Pool), except that none ever waits for
 /// the GPU: a block that is still in use is handed out at once, and its new uses wait on the
 /// device.
+///
+/// ```no_run
+/// # let ctx = pinpool::context(0)?;
+/// # let (pool, stream) = (pinpool::Pool::new(&ctx)?, ctx.new_stream()?);
+/// let device = pinpool::DevicePool::new(&ctx)?;
+/// let on_gpu = device.upload(pool.lease_from_slice(&[1.0_f32; 1024])?, &stream)?;
+/// # Ok::<(), pinpool::Error>(())
+/// ```
 #[derive(Clone)]
 pub struct DevicePool {
     shares: Arc<[Arc<Share>; SHARDS]>,
@@ -123,8 +131,8 @@ impl DevicePool {
         let (core, Some(class)) = (self.core(), request.class) else {
             return Ok(self.finish(&request, None));
         };
-        if let Some(idle) = self.take_cached(class, &request) {
-            return Ok(self.finish(&request, Some(idle)));
+        if let Some(entry) = self.take_cached(class, &request) {
+            return Ok(self.finish(&request, Some(entry)));
         }
         let block = match self.take_free(class, request.home) {
             Some(block) => block,
@@ -171,8 +179,8 @@ impl DevicePool {
         let core = self.core();
         core.process.check()?;
         let mut blocks = std::mem::take(&mut *core.tier.captured.lock());
-        blocks.iter_mut().for_each(|idle| idle.uses.retired = None);
-        let bytes = blocks.iter().map(|idle| idle.block.size()).sum();
+        blocks.iter_mut().for_each(|entry| entry.uses.retired = None);
+        let bytes = blocks.iter().map(|entry| entry.block.size()).sum();
         core.lock().undo_write_off(bytes);
         core.uncache(blocks, None);
         Ok(bytes)
@@ -209,14 +217,14 @@ impl DevicePool {
     ) -> Result<DeviceLease<T>> {
         let request = self.request(Layout::new::<T>(), len, stream)?;
         let Some(class) = request.class else { return Ok(self.finish(&request, None)) };
-        let idle = match self.take_cached(class, &request) {
-            Some(idle) => idle,
+        let entry = match self.take_cached(class, &request) {
+            Some(entry) => entry,
             None => {
                 let acquire = || self.core().acquire(class, request.bytes, wait);
                 self.adopt(self.take_free(class, request.home).map_or_else(acquire, Ok)?, &request)
             }
         };
-        Ok(self.finish(&request, Some(idle)))
+        Ok(self.finish(&request, Some(entry)))
     }
 
     #[inline]
@@ -227,7 +235,7 @@ impl DevicePool {
         stream: &'a Arc<CudaStream>,
     ) -> Result<Request<'a>> {
         driver::same_context(&self.shares[0].0.recorder.context, stream)?;
-        let home = StreamId::remembered(stream)?;
+        let home = StreamState::of_shared(stream)?.refuse_capture()?;
         let bytes = element.size() as u128 * len as u128;
         let padded =
             bytes.next_multiple_of(ALIGN as u128) + element.align().saturating_sub(ALIGN) as u128;
@@ -236,11 +244,11 @@ impl DevicePool {
     }
 
     #[inline]
-    fn take_cached(&self, class: Class, request: &Request<'_>) -> Option<Idle> {
+    fn take_cached(&self, class: Class, request: &Request<'_>) -> Option<DeviceBlock> {
         let mut shard = self.core().tier.shard(request.home);
-        let idle = shard.take(request.home, class)?;
+        let entry = shard.take(request.home, class)?;
         shard.rounding += class.size() - request.bytes;
-        Some(idle)
+        Some(entry)
     }
 
     #[cold]
@@ -249,25 +257,25 @@ impl DevicePool {
         core.evict_ended(stream);
         let block = if core.needs_empty_caches(class) { None } else { core.lock().take(class) };
         block.or_else(|| {
-            core.sweep(Some(stream));
+            core.flush_caches(Some(stream));
             core.lock().take(class)
         })
     }
 
     #[cold]
-    fn adopt(&self, block: Block, request: &Request<'_>) -> Idle {
+    fn adopt(&self, block: Block, request: &Request<'_>) -> DeviceBlock {
         self.core().tier.shard(request.home).rounding += block.size() - request.bytes;
         self.core().inherit(block)
     }
 
     #[inline]
-    fn finish<T: Pod>(&self, request: &Request<'_>, idle: Option<Idle>) -> DeviceLease<T> {
-        let (block, uses) = idle.map(|idle| (idle.block, idle.uses)).unzip();
+    fn finish<T: Pod>(&self, request: &Request<'_>, entry: Option<DeviceBlock>) -> DeviceLease<T> {
+        let (block, uses) = entry.map(|entry| (entry.block, entry.uses)).unzip();
         let claim = Claim {
             block,
             rounding: block.map_or(0, |block| block.size() - request.bytes),
             uses: ManuallyDrop::new(uses.unwrap_or_default()).into(),
-            stream: Kept::new(request.stream),
+            stream: RestoreContextOnDrop::new(request.stream),
             home: request.home,
             share: Arc::clone(&self.shares[shard_of(request.home)]),
         };

@@ -15,14 +15,14 @@ use parking_lot::{Mutex, MutexGuard};
 
 use super::{
     Core,
-    chunks::Pending,
+    chunks::FreeFences,
     fence::Recorder,
     uses::{Retired, Uses},
 };
 use crate::{
     ClassStats, PoolKind, Stats,
     carve::{Block, Class},
-    central::{CLOSED, Tier},
+    central::{CACHES_DISABLED, Tier},
     driver::{StreamId, stream},
 };
 
@@ -33,8 +33,8 @@ pub(super) const SHARDS: usize = 67;
 /// and it bounds the memory of a loop that runs far ahead of the GPU.
 const OVERLAP: usize = 3;
 
-/// A shard keeps this many bins without asking whether their streams still exist.
-const FEW_BINS: usize = 4;
+/// A shard keeps this many lists without asking whether their streams still exist.
+const FEW_LISTS: usize = 4;
 
 /// Something that ends about when a stream does. It only guides the cache, and may be wrong.
 type Lifetime = Weak<dyn Any + Send + Sync>;
@@ -53,29 +53,29 @@ pub(super) fn shard_of(stream: StreamId) -> usize {
 }
 
 /// A block that no lease holds, with the work that may still be using it.
-pub(super) struct Idle {
+pub(super) struct DeviceBlock {
     pub(super) block: Block,
     /// Boxed, because moving all of it at each lease and drop would slow them.
     pub(super) uses: Box<Uses>,
 }
 
-struct Bin {
+struct BlockList {
     stream: Lifetime,
     /// Used only on their own stream, which can have them again at once.
-    ready: Vec<Idle>,
+    ready: Vec<DeviceBlock>,
     /// Used on other streams too, oldest first.
-    strayed: VecDeque<Idle>,
+    used_elsewhere: VecDeque<DeviceBlock>,
 }
 
-/// Bins by their stream's key and their class.
-type Bins = BTreeMap<(u64, Class), Bin>;
+/// Lists by their stream's key and their class.
+type Lists = BTreeMap<(u64, Class), BlockList>;
 
 #[derive(Default)]
 pub(super) struct Shard {
-    bins: Bins,
-    /// How many bins the last eviction left. The next waits for twice as many, so that each new
-    /// bin pays for a constant share of it.
-    kept: usize,
+    lists: Lists,
+    /// How many lists the last eviction left. The next waits for twice as many, so that each new
+    /// list pays for a constant share of it.
+    after_pruning: usize,
     cached: usize,
     hits: u64,
     pub(super) rounding: usize,
@@ -85,19 +85,19 @@ pub(super) struct Device {
     ordinal: u32,
     shards: [CachePadded<Mutex<Shard>>; SHARDS],
     /// Held while blocks are between the shards and the heap, so that none is overlooked.
-    sweeping: Mutex<()>,
+    flushing: Mutex<()>,
     /// The source owns these, so that they go when the pool is torn down.
-    pending: Weak<Pending>,
+    pending: Weak<FreeFences>,
     recorder: Weak<Recorder>,
-    pub(super) captured: Mutex<Vec<Idle>>,
+    pub(super) captured: Mutex<Vec<DeviceBlock>>,
 }
 
 impl Device {
-    pub(super) fn new(pending: &Arc<Pending>, recorder: &Arc<Recorder>) -> Device {
+    pub(super) fn new(pending: &Arc<FreeFences>, recorder: &Arc<Recorder>) -> Device {
         Device {
             ordinal: recorder.context.ordinal() as u32,
             shards: std::array::from_fn(|_| CachePadded::default()),
-            sweeping: Mutex::default(),
+            flushing: Mutex::default(),
             pending: Arc::downgrade(pending),
             recorder: Arc::downgrade(recorder),
             captured: Mutex::default(),
@@ -112,18 +112,19 @@ impl Device {
 
 impl Shard {
     #[inline]
-    pub(super) fn take(&mut self, stream: StreamId, class: Class) -> Option<Idle> {
-        let bin = self.bins.get_mut(&(stream.key, class))?;
-        let idle = bin.ready.pop().or_else(|| {
-            let plenty = bin.strayed.len() >= OVERLAP;
-            let mut idle =
-                bin.strayed.pop_front_if(|idle| idle.uses.is_ready_for(stream) || plenty)?;
-            idle.uses.bequeath(stream);
-            Some(idle)
+    pub(super) fn take(&mut self, stream: StreamId, class: Class) -> Option<DeviceBlock> {
+        let list = self.lists.get_mut(&(stream.key, class))?;
+        let entry = list.ready.pop().or_else(|| {
+            let plenty = list.used_elsewhere.len() >= OVERLAP;
+            let mut entry = list
+                .used_elsewhere
+                .pop_front_if(|entry| entry.uses.is_ready_for(stream) || plenty)?;
+            entry.uses.inherit_other_streams(stream);
+            Some(entry)
         })?;
         self.cached -= class.size();
         self.hits += 1;
-        Some(idle)
+        Some(entry)
     }
 }
 
@@ -137,100 +138,100 @@ impl Tier for Device {
     /// Emptying a shard takes driver calls, so it is done here and not in `reclaim`.
     fn collect(core: &Core, short: bool) {
         if short {
-            core.sweep(None);
+            core.flush_caches(None);
         }
     }
 }
 
 impl Core {
     /// Caches a block for the stream it was leased on. It is handed back if it is retired, or if
-    /// requests are queued: whoever closes the gate locks each shard afterwards, so sees the rest.
+    /// requests are queued: whoever disables the caches locks each shard afterwards, so sees the rest.
     #[inline]
     pub(super) fn cache(
         &self,
         shard: &mut Shard,
         home: StreamId,
         lifetime: impl FnOnce() -> Lifetime,
-        idle: Idle,
-    ) -> Option<Idle> {
-        if idle.uses.retired.is_some() || self.gate.load(Relaxed) & CLOSED != 0 {
-            return Some(idle);
+        entry: DeviceBlock,
+    ) -> Option<DeviceBlock> {
+        if entry.uses.retired.is_some() || self.cache_flags.load(Relaxed) & CACHES_DISABLED != 0 {
+            return Some(entry);
         }
-        shard.cached += idle.block.size();
-        let bin = shard.bins.entry((home.key, idle.block.class)).or_insert_with(|| Bin {
+        shard.cached += entry.block.size();
+        let list = shard.lists.entry((home.key, entry.block.class)).or_insert_with(|| BlockList {
             stream: lifetime(),
             ready: Vec::new(),
-            strayed: VecDeque::new(),
+            used_elsewhere: VecDeque::new(),
         });
-        if idle.uses.strayed_from(home) {
-            bin.strayed.push_back(idle)
+        if entry.uses.was_used_off(home) {
+            list.used_elsewhere.push_back(entry)
         } else {
-            bin.ready.push(idle)
+            list.ready.push(entry)
         }
         None
     }
 
     /// Moves cached blocks to the heap: all, or those that `stream` could use without waiting.
-    pub(super) fn sweep(&self, stream: Option<StreamId>) {
+    pub(super) fn flush_caches(&self, stream: Option<StreamId>) {
         let Some(recorder) = self.tier.recorder.upgrade() else { return };
-        let (sweeping, mut leaving) = (self.tier.sweeping.lock(), Vec::new());
+        let (flushing, mut leaving) = (self.tier.flushing.lock(), Vec::new());
         for shard in &self.tier.shards {
-            let bins = {
+            let lists = {
                 let mut shard = shard.lock();
-                (shard.cached, shard.kept) = (0, 0);
-                mem::take(&mut shard.bins)
+                (shard.cached, shard.after_pruning) = (0, 0);
+                mem::take(&mut shard.lists)
             };
-            self.empty(bins, shard, stream, &recorder, &mut leaving);
+            self.empty(lists, shard, stream, &recorder, &mut leaving);
         }
-        self.uncache(leaving, Some(sweeping));
+        self.uncache(leaving, Some(flushing));
     }
 
     /// Moves the blocks of streams that have ended to the heap, if the shard of `stream` has many
-    /// bins. A program that makes a stream for each request would otherwise fill the pool with
+    /// lists. A program that makes a stream for each request would otherwise fill the pool with
     /// blocks that no one asks for. Those that `stream` would have to wait for stay.
     pub(super) fn evict_ended(&self, stream: StreamId) {
         let shard = &self.tier.shards[shard_of(stream)];
-        let is_crowded = |shard: &Shard| shard.bins.len() > FEW_BINS.max(2 * shard.kept);
+        let is_crowded = |shard: &Shard| shard.lists.len() > FEW_LISTS.max(2 * shard.after_pruning);
         if !is_crowded(&shard.lock()) {
             return;
         }
         let Some(recorder) = self.tier.recorder.upgrade() else { return };
-        let (sweeping, mut leaving) = (self.tier.sweeping.lock(), Vec::new());
-        let ended: Bins = {
+        let (flushing, mut leaving) = (self.tier.flushing.lock(), Vec::new());
+        let ended: Lists = {
             let mut shard = shard.lock();
-            let ended: Bins =
-                shard.bins.extract_if(.., |_, bin| bin.stream.strong_count() == 0).collect();
-            for ((_, class), bin) in &ended {
-                shard.cached -= class.size() * (bin.ready.len() + bin.strayed.len());
+            let ended: Lists =
+                shard.lists.extract_if(.., |_, list| list.stream.strong_count() == 0).collect();
+            for ((_, class), list) in &ended {
+                shard.cached -= class.size() * (list.ready.len() + list.used_elsewhere.len());
             }
             ended
         };
         self.empty(ended, shard, Some(stream), &recorder, &mut leaving);
         let mut shard = shard.lock();
-        shard.kept = shard.bins.len();
+        shard.after_pruning = shard.lists.len();
         drop(shard);
-        self.uncache(leaving, Some(sweeping));
+        self.uncache(leaving, Some(flushing));
     }
 
-    /// Adds the blocks of bins taken from `shard` to `leaving`, but puts back those that `stream`
+    /// Adds the blocks of lists taken from `shard` to `leaving`, but puts back those that `stream`
     /// would have to wait for.
     fn empty(
         &self,
-        bins: Bins,
+        lists: Lists,
         shard: &Mutex<Shard>,
         stream: Option<StreamId>,
         recorder: &Arc<Recorder>,
-        leaving: &mut Vec<Idle>,
+        leaving: &mut Vec<DeviceBlock>,
     ) {
-        for ((key, _), bin) in bins {
-            for mut idle in bin.ready.into_iter().chain(bin.strayed) {
-                idle.uses.seal(recorder);
+        for ((key, _), list) in lists {
+            for mut entry in list.ready.into_iter().chain(list.used_elsewhere) {
+                entry.uses.record_lease_stream(recorder);
                 leaving.extend(match stream {
-                    Some(stream) if !idle.uses.is_ready_for(stream) => {
+                    Some(stream) if !entry.uses.is_ready_for(stream) => {
                         let home = StreamId { key, ..stream };
-                        self.cache(&mut shard.lock(), home, || bin.stream.clone(), idle)
+                        self.cache(&mut shard.lock(), home, || list.stream.clone(), entry)
                     }
-                    _ => Some(idle),
+                    _ => Some(entry),
                 });
             }
         }
@@ -238,7 +239,7 @@ impl Core {
 
     /// Gives blocks to the heap, with their fences, or writes them off.
     #[cold]
-    pub(super) fn uncache(&self, blocks: Vec<Idle>, sweeping: Option<MutexGuard<'_, ()>>) {
+    pub(super) fn uncache(&self, blocks: Vec<DeviceBlock>, flushing: Option<MutexGuard<'_, ()>>) {
         let (Some(pending), Some(recorder)) =
             (self.tier.pending.upgrade(), self.tier.recorder.upgrade())
         else {
@@ -246,13 +247,13 @@ impl Core {
         };
         // Held until they are written off, which releasing them undoes.
         let mut captured = None;
-        let prepare = |mut idle: Idle| {
-            idle.uses.seal(&recorder);
-            let (block, retired) = (idle.block, idle.uses.retired);
+        let prepare = |mut entry: DeviceBlock| {
+            entry.uses.record_lease_stream(&recorder);
+            let (block, retired) = (entry.block, entry.uses.retired);
             match retired {
-                None => pending.insert(block.range(), idle.uses.fences().cloned().collect()),
+                None => pending.insert(block.range(), entry.uses.fences().cloned().collect()),
                 Some(Retired::Captured) => {
-                    captured.get_or_insert_with(|| self.tier.captured.lock()).push(idle)
+                    captured.get_or_insert_with(|| self.tier.captured.lock()).push(entry)
                 }
                 Some(Retired::Lost(fault)) => {
                     tracing::error!(?fault, bytes = block.size(), "a device block is written off");
@@ -262,7 +263,7 @@ impl Core {
         };
         let blocks: Vec<_> = blocks.into_iter().map(prepare).collect();
         let mut state = self.lock();
-        drop((sweeping, captured));
+        drop((flushing, captured));
         for (block, retired) in blocks {
             match retired {
                 None => state.give(block),
@@ -273,11 +274,11 @@ impl Core {
     }
 
     /// The work that a block fresh from the heap must wait for.
-    pub(super) fn inherit(&self, block: Block) -> Idle {
+    pub(super) fn inherit(&self, block: Block) -> DeviceBlock {
         let pending = self.tier.pending.upgrade().expect("a pool that leases has its source");
         let mut fences = pending.remove(block.range());
         fences.retain(|fence| !fence.is_done());
-        Idle { block, uses: Box::new(Uses::after(fences)) }
+        DeviceBlock { block, uses: Box::new(Uses::after(fences)) }
     }
 
     pub(super) fn stats(&self) -> Stats {
@@ -294,8 +295,9 @@ impl Core {
     pub(super) fn audit(&self) -> crate::Audit {
         let mut cached = Vec::new();
         for shard in self.tier.shards.iter().map(|shard| shard.lock()) {
-            let blocks = shard.bins.values().flat_map(|bin| bin.ready.iter().chain(&bin.strayed));
-            cached.extend(blocks.map(|idle| idle.block));
+            let blocks =
+                shard.lists.values().flat_map(|list| list.ready.iter().chain(&list.used_elsewhere));
+            cached.extend(blocks.map(|cached| cached.block));
         }
         self.lock().audit(cached.into_iter())
     }
@@ -303,8 +305,8 @@ impl Core {
     pub(super) fn class_stats(&self) -> ClassStats {
         let mut cached = BTreeMap::new();
         for shard in self.tier.shards.iter().map(|shard| shard.lock()) {
-            for (&(_, class), bin) in &shard.bins {
-                *cached.entry(class).or_insert(0) += bin.ready.len() + bin.strayed.len();
+            for (&(_, class), list) in &shard.lists {
+                *cached.entry(class).or_insert(0) += list.ready.len() + list.used_elsewhere.len();
             }
         }
         self.lock().class_stats(|class| cached.get(&class).copied().unwrap_or(0))

@@ -8,9 +8,9 @@ use cudarc::driver::CudaStream;
 
 use super::{
     fence::{Fence, Recorder},
-    recent::{FEW, Recent},
+    lease_fences::{FEW, LeaseFences},
 };
-use crate::driver::{Fault, Scope, StreamId, stream};
+use crate::driver::{Fault, Scope, StreamId, StreamState, stream};
 
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub(super) enum Access {
@@ -29,7 +29,7 @@ pub(super) enum Retired {
 
 /// The lease's own stream. Callers may keep using the address there after cudarc's guard drops, so
 /// an event is recorded on it before another stream gets the block.
-enum Loose {
+enum LeaseStream {
     Legacy,
     Created(Weak<CudaStream>),
 }
@@ -39,15 +39,15 @@ pub(super) struct Uses {
     /// The work of earlier owners of these bytes. Every use waits for it.
     inherited: Vec<Arc<Fence>>,
     /// The work of this lease, and of earlier ones on the same stream.
-    pub(super) own: Recent,
-    /// Whether some fence in `own` follows all of `inherited`.
+    pub(super) current: LeaseFences,
+    /// Whether some fence in `current` follows all of `inherited`.
     covered: bool,
     /// The recorder's count of failures when cudarc was first given a guard.
     guarded_since: Option<u32>,
     /// Kernel arguments that have not recorded their use yet.
     pub(super) open: u32,
     pub(super) retired: Option<Retired>,
-    loose: Option<(StreamId, Loose)>,
+    unrecorded: Option<(StreamId, LeaseStream)>,
 }
 
 impl Uses {
@@ -63,24 +63,24 @@ impl Uses {
         stream: &CudaStream,
         access: Access,
     ) -> Result<Option<&Arc<Fence>>, Fault> {
-        let id = StreamId::unless_capturing(stream)?;
-        if self.loose.as_ref().is_some_and(|(home, _)| !id.is_some_and(|id| id.is(*home))) {
-            self.seal(recorder);
+        let id = StreamState::of(stream)?.id();
+        if self.unrecorded.as_ref().is_some_and(|(home, _)| !id.is_some_and(|id| id.is(*home))) {
+            self.record_lease_stream(recorder);
         }
         self.check_guards(recorder);
         if let Some(Retired::Lost(Some(fault))) = self.retired {
             return Err(fault);
         }
-        self.own.prune();
+        self.current.prune();
         if self.inherited.len() > FEW {
             self.inherited.retain(|fence| !fence.is_done());
         }
         // These are chosen before the waits, since another view's guard may yet record an open one.
         let replaced = match (access, id) {
-            (Access::Write, Some(id)) => self.own.replaceable(id),
+            (Access::Write, Some(id)) => self.current.replaceable(id),
             _ => Vec::new(),
         };
-        let mut conflicts = self.inherited.iter().chain(self.own.conflicts(access, id));
+        let mut conflicts = self.inherited.iter().chain(self.current.conflicts(access, id));
         let Some(id) = id else {
             self.retired.get_or_insert(Retired::Captured);
             // A graph cannot wait for an event from outside it.
@@ -98,17 +98,17 @@ impl Uses {
         let inherits = !self.inherited.is_empty() && (access == Access::Write || !self.covered);
         if inherits || !replaced.is_empty() {
             // Recorded now as well, so that it covers them even if the caller gives up.
-            self.own.fence(access, (stream, id), make)?.event().record(stream, &scope)?;
+            self.current.fence(access, (stream, id), make)?.event().record(stream, &scope)?;
             self.covered = true;
             if access == Access::Write {
                 self.inherited.clear();
-                self.own.forget(&replaced);
+                self.current.forget(&replaced);
             }
         }
-        self.own.fence(access, (stream, id), make).map(Some)
+        self.current.fence(access, (stream, id), make).map(Some)
     }
 
-    /// Notes that cudarc will record a use, out of our sight.
+    /// Notes that one of cudarc's guards will record a use. If that fails, only the recorder sees it.
     pub(super) fn expect_guard(&mut self, recorder: &Recorder) {
         self.guarded_since.get_or_insert_with(|| recorder.failures().0);
     }
@@ -125,7 +125,7 @@ impl Uses {
     /// Ends the lease, which was taken on `home`.
     #[inline]
     pub(super) fn end(&mut self, recorder: &Arc<Recorder>, home: &Arc<CudaStream>, id: StreamId) {
-        self.own.unshare();
+        self.current.unshare();
         if std::mem::take(&mut self.covered) {
             self.inherited.clear();
         }
@@ -139,10 +139,12 @@ impl Uses {
             // the buffer's own stream. That needs a fence only if the block leaves the stream.
             // But no other thread can reach a per-thread stream, so there it is recorded now.
             if !stream::is_per_thread(home) {
-                let created = || Loose::Created(Arc::downgrade(home));
-                self.loose =
-                    Some((id, if stream::is_default(home) { Loose::Legacy } else { created() }));
-            } else if matches!(StreamId::unless_capturing(home), Ok(Some(now)) if now == id) {
+                let created = || LeaseStream::Created(Arc::downgrade(home));
+                self.unrecorded = Some((
+                    id,
+                    if stream::is_default(home) { LeaseStream::Legacy } else { created() },
+                ));
+            } else if StreamState::of(home).is_ok_and(|now| now == StreamState::Running(id)) {
                 self.follow(recorder, home);
             }
         }
@@ -161,37 +163,37 @@ impl Uses {
         }
     }
 
-    /// Readies a block for use on another stream than the one that it was dropped on.
-    pub(super) fn seal(&mut self, recorder: &Arc<Recorder>) {
-        let stream = self.loose.take().and_then(|(_, loose)| match loose {
-            Loose::Legacy => Some(recorder.context.default_stream()),
-            Loose::Created(stream) => stream.upgrade(),
+    /// Records the event that [`LeaseStream`] puts off, before another stream gets the block.
+    pub(super) fn record_lease_stream(&mut self, recorder: &Arc<Recorder>) {
+        let stream = self.unrecorded.take().and_then(|(_, unrecorded)| match unrecorded {
+            LeaseStream::Legacy => Some(recorder.context.default_stream()),
+            LeaseStream::Created(stream) => stream.upgrade(),
         });
         if let Some(stream) = stream {
-            self.follow(recorder, &crate::driver::Kept::from(stream));
+            self.follow(recorder, &crate::driver::RestoreContextOnDrop::from(stream));
         }
     }
 
     /// Whether the ended lease was used on any stream but `home`.
     #[inline]
-    pub(super) fn strayed_from(&self, home: StreamId) -> bool {
-        self.own.fences().any(|fence| fence.stream != home)
+    pub(super) fn was_used_off(&self, home: StreamId) -> bool {
+        self.current.fences().any(|fence| fence.stream != home)
     }
 
     /// Forgets ended work of other streams, and says whether a use on `stream` would wait for none.
     pub(super) fn is_ready_for(&mut self, stream: StreamId) -> bool {
         let pending = |fence: &Arc<Fence>| fence.stream == stream || !fence.is_done();
         self.inherited.retain(pending);
-        self.own.extract(|fence| !pending(fence)).for_each(drop);
+        self.current.extract(|fence| !pending(fence)).for_each(drop);
         self.fences().all(|fence| fence.stream == stream)
     }
 
-    /// Hands the work of other streams to the next owner, on `home`, to wait for.
-    pub(super) fn bequeath(&mut self, home: StreamId) {
-        self.inherited.extend(self.own.extract(|fence| fence.stream != home));
+    /// Makes the block's next lease, on `home`, wait for the ended lease's work on other streams.
+    pub(super) fn inherit_other_streams(&mut self, home: StreamId) {
+        self.inherited.extend(self.current.extract(|fence| fence.stream != home));
     }
 
     pub(super) fn fences(&self) -> impl Iterator<Item = &Arc<Fence>> {
-        self.inherited.iter().chain(self.own.fences())
+        self.inherited.iter().chain(self.current.fences())
     }
 }

@@ -36,11 +36,28 @@ impl<'a> Span<'a> {
 }
 
 /// A range of a [`DeviceLease`](crate::DeviceLease), for reading. Its uses are the lease's.
+///
+/// ```no_run
+/// # let ctx = pinpool::context(0)?;
+/// # let (device, stream) = (pinpool::DevicePool::new(&ctx)?, ctx.new_stream()?);
+/// let lease = device.lease_from_slice(&[1_u32, 2, 3, 4], &stream)?;
+/// assert_eq!(lease.slice(1..3)?.to_vec(&stream)?, [2, 3]);
+/// # Ok::<(), pinpool::Error>(())
+/// ```
 #[derive(Clone, Copy)]
 pub struct DeviceView<'a, T: Pod>(pub(super) Span<'a>, pub(super) PhantomData<fn() -> T>);
 
 /// A range of a [`DeviceLease`](crate::DeviceLease), for writing. Its uses are the lease's, so
 /// writes to two ranges on two streams run one after the other.
+///
+/// ```no_run
+/// # let ctx = pinpool::context(0)?;
+/// # let (device, stream) = (pinpool::DevicePool::new(&ctx)?, ctx.new_stream()?);
+/// let mut lease = device.lease_from_slice(&[1_u8; 4], &stream)?;
+/// lease.slice_mut(2..)?.fill_bytes(0, &stream)?;
+/// assert_eq!(lease.to_vec(&stream)?, [1, 1, 0, 0]);
+/// # Ok::<(), pinpool::Error>(())
+/// ```
 pub struct DeviceViewMut<'a, T: Pod>(pub(super) Span<'a>, pub(super) PhantomData<fn() -> T>);
 
 impl<'a, T: Pod> DeviceView<'a, T> {

@@ -9,16 +9,8 @@ use std::{
 
 use libloading::Library;
 
-use super::{
-    Fault,
-    copy::Memcpy2D,
-    memory::PoolProperties,
-    vmm::{Access, Properties},
-};
+use super::sys::*;
 use crate::{Error, Result, os::fork::Process};
-
-/// A context, stream, event or memory pool.
-pub(super) type Handle = *mut c_void;
 
 /// In the order that cudarc tries them, so that both find the same library.
 const NAMES: &[&str] = if cfg!(windows) {
@@ -107,7 +99,7 @@ macro_rules! functions {
                     Some(function) => unsafe { function($($argument),*) },
                     None => Fault::MISSING,
                 };
-                if code == 0 { Ok(()) } else { Err(Fault { call: stringify!($name), code }) }
+                if code == SUCCESS { Ok(()) } else { Err(Fault { call: stringify!($name), code }) }
             }
         )*
     };
@@ -155,10 +147,10 @@ functions! {
     cuMemAllocFromPoolAsync(address: *mut u64, bytes: usize, pool: Handle, stream: Handle);
     cuMemFreeAsync(address: u64, stream: Handle);
 
-    cuMemGetAllocationGranularity(bytes: *mut usize, properties: *const Properties, kind: c_uint);
+    cuMemGetAllocationGranularity(bytes: *mut usize, properties: *const AllocationProperties, kind: c_uint);
     cuMemAddressReserve(address: *mut u64, bytes: usize, align: usize, hint: u64, flags: u64);
     cuMemAddressFree(address: u64, bytes: usize);
-    cuMemCreate(handle: *mut u64, bytes: usize, properties: *const Properties, flags: u64);
+    cuMemCreate(handle: *mut u64, bytes: usize, properties: *const AllocationProperties, flags: u64);
     cuMemRelease(handle: u64);
     cuMemMap(address: u64, bytes: usize, offset: usize, handle: u64, flags: u64);
     cuMemUnmap(address: u64, bytes: usize);

@@ -7,7 +7,7 @@
 
 use cudarc::driver::CudaStream;
 
-use super::{Fault, Scope, api::*};
+use super::{Scope, api::*, sys::*};
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(crate) enum Direction {
@@ -44,27 +44,6 @@ impl Rows {
     }
 }
 
-/// `CUDA_MEMCPY2D`, whose source and destination have the same fields.
-#[repr(C)]
-pub(super) struct Memcpy2D {
-    from: Side,
-    to: Side,
-    width: usize,
-    rows: usize,
-}
-
-#[repr(C)]
-#[derive(Default)]
-struct Side {
-    x: usize,
-    y: usize,
-    memory_type: u32,
-    host: usize,
-    device: u64,
-    array: usize,
-    pitch: usize,
-}
-
 /// # Safety
 ///
 /// See the module.
@@ -90,12 +69,9 @@ pub(crate) unsafe fn transfer(
             (1, Direction::Up) => cuMemcpyHtoDAsync_v2(device, host, width, stream),
             (1, Direction::Down) => cuMemcpyDtoHAsync_v2(host, device, width, stream),
             _ => {
-                // HOST reads its address from one field, and DEVICE and UNIFIED from the other.
-                let (memory_type, pitch) = (if copy.managed { 4 } else { 1 }, copy.host_pitch);
-                let host =
-                    Side { memory_type, host, device: host as u64, pitch, ..Side::default() };
-                let device =
-                    Side { memory_type: 2, device, pitch: copy.device_pitch, ..Side::default() };
+                let kind = if copy.managed { MEMORY_TYPE_UNIFIED } else { MEMORY_TYPE_HOST };
+                let host = Side::new(kind, host as u64, copy.host_pitch);
+                let device = Side::new(MEMORY_TYPE_DEVICE, device, copy.device_pitch);
                 let (from, to) =
                     if direction == Direction::Up { (host, device) } else { (device, host) };
                 cuMemcpy2DAsync_v2(&Memcpy2D { from, to, width, rows }, stream)
@@ -144,8 +120,7 @@ pub(crate) unsafe fn prefetch(
     stream: &CudaStream,
     _: &Scope<'_>,
 ) -> Result<(), Fault> {
-    const CPU: i32 = -1;
-    let device = if direction == Direction::Up { stream.context().cu_device() } else { CPU };
+    let device = if direction == Direction::Up { stream.context().cu_device() } else { DEVICE_CPU };
     // SAFETY: the range is managed memory that outlasts the prefetch, which changes no byte.
     // This is the symbol's first version, which every driver keeps.
     unsafe { cuMemPrefetchAsync(address as u64, bytes, device, stream.cu_stream().cast()) }

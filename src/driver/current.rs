@@ -4,7 +4,7 @@ use std::{marker::PhantomData, ops::Deref, ptr, sync::Arc};
 
 use cudarc::driver::{CudaContext, CudaStream};
 
-use super::{Fault, api::*};
+use super::{api::*, sys::*};
 
 fn current() -> Result<Handle, Fault> {
     let mut context = ptr::null_mut();
@@ -37,9 +37,8 @@ impl<'a> Scope<'a> {
     /// For calls that allocate, free, query or wait. Outside the relaxed capture mode, those
     /// would ruin a graph capture on any thread.
     pub(crate) fn relaxed(context: &'a CudaContext) -> Result<Scope<'a>, Fault> {
-        const RELAXED: u32 = 2;
         let mut scope = Scope::enter(context)?;
-        let mut mode = RELAXED;
+        let mut mode = CAPTURE_MODE_RELAXED;
         // SAFETY: `mode` is a valid mode, and outlives the call.
         unsafe { cuThreadExchangeStreamCaptureMode(&mut mode)? };
         scope.mode = Some(mode);
@@ -64,17 +63,17 @@ impl Drop for Scope<'_> {
 }
 
 /// A cudarc object whose drop makes its context current.
-pub(crate) trait Binding {
+pub(crate) trait BindsContextOnDrop {
     fn bound(&self) -> &CudaContext;
 }
 
-impl Binding for CudaContext {
+impl BindsContextOnDrop for CudaContext {
     fn bound(&self) -> &CudaContext {
         self
     }
 }
 
-impl Binding for CudaStream {
+impl BindsContextOnDrop for CudaStream {
     fn bound(&self) -> &CudaContext {
         self.context()
     }
@@ -82,22 +81,22 @@ impl Binding for CudaStream {
 
 /// Keeps a context or a stream alive. If this turns out to be its last owner, the dropping
 /// thread's current context is put back afterwards; in a forked child, it is leaked.
-pub(crate) struct Kept<T: Binding>(Option<Arc<T>>);
+pub(crate) struct RestoreContextOnDrop<T: BindsContextOnDrop>(Option<Arc<T>>);
 
-impl<T: Binding> Kept<T> {
+impl<T: BindsContextOnDrop> RestoreContextOnDrop<T> {
     #[inline]
-    pub(crate) fn new(object: &Arc<T>) -> Kept<T> {
-        Kept(Some(Arc::clone(object)))
+    pub(crate) fn new(object: &Arc<T>) -> RestoreContextOnDrop<T> {
+        RestoreContextOnDrop(Some(Arc::clone(object)))
     }
 }
 
-impl<T: Binding> From<Arc<T>> for Kept<T> {
-    fn from(object: Arc<T>) -> Kept<T> {
-        Kept(Some(object))
+impl<T: BindsContextOnDrop> From<Arc<T>> for RestoreContextOnDrop<T> {
+    fn from(object: Arc<T>) -> RestoreContextOnDrop<T> {
+        RestoreContextOnDrop(Some(object))
     }
 }
 
-impl<T: Binding> Deref for Kept<T> {
+impl<T: BindsContextOnDrop> Deref for RestoreContextOnDrop<T> {
     type Target = Arc<T>;
 
     #[inline]
@@ -106,7 +105,7 @@ impl<T: Binding> Deref for Kept<T> {
     }
 }
 
-impl<T: Binding> Drop for Kept<T> {
+impl<T: BindsContextOnDrop> Drop for RestoreContextOnDrop<T> {
     #[inline]
     fn drop(&mut self) {
         if let Some(last) = self.0.take().and_then(Arc::into_inner) {
@@ -116,7 +115,7 @@ impl<T: Binding> Drop for Kept<T> {
 }
 
 #[cold]
-fn drop_last(last: impl Binding) {
+fn drop_last(last: impl BindsContextOnDrop) {
     if check_process().is_err() {
         return std::mem::forget(last);
     }

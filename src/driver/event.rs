@@ -4,13 +4,13 @@ use std::{ptr, sync::Arc};
 
 use cudarc::driver::{CudaContext, CudaEvent, CudaStream};
 
-use super::{Fault, Kept, Scope, api::*};
+use super::{RestoreContextOnDrop, Scope, api::*, sys::*};
 use crate::os::backoff::Backoff;
 
 /// An event that, unlike cudarc's, leaves the thread's context and any parked error alone.
 pub(crate) struct Event {
     handle: Handle,
-    context: Kept<CudaContext>,
+    context: RestoreContextOnDrop<CudaContext>,
 }
 
 // SAFETY: the driver lets any thread use or destroy an event, and locks it by itself.
@@ -20,12 +20,11 @@ unsafe impl Sync for Event {}
 
 impl Event {
     pub(crate) fn new(context: &Arc<CudaContext>) -> Result<Event, Fault> {
-        const DISABLE_TIMING: u32 = 2;
         let _scope = Scope::relaxed(context)?;
         let mut handle = ptr::null_mut();
         // SAFETY: `handle` outlives the call.
-        unsafe { cuEventCreate(&mut handle, DISABLE_TIMING)? };
-        Ok(Event { handle, context: Kept::new(context) })
+        unsafe { cuEventCreate(&mut handle, EVENT_DISABLE_TIMING)? };
+        Ok(Event { handle, context: RestoreContextOnDrop::new(context) })
     }
 
     #[inline]
@@ -68,7 +67,7 @@ impl EventRef<'_> {
     /// Holds back later work on `stream` until the mark that the event has now is reached.
     pub(crate) fn hold_back(self, stream: &CudaStream, _: &Scope<'_>) -> Result<(), Fault> {
         // SAFETY: both handles are borrowed from live owners.
-        unsafe { cuStreamWaitEvent(stream.cu_stream().cast(), self.handle, 0) }
+        unsafe { cuStreamWaitEvent(stream.cu_stream().cast(), self.handle, EVENT_WAIT_DEFAULT) }
     }
 
     pub(crate) fn is_done(self) -> Result<bool, Fault> {

@@ -1,33 +1,13 @@
-//! A failed driver call.
+//! Turning a failed driver call into an error.
 
 use std::{ffi::CStr, fmt, ptr};
 
 use cudarc::driver::DriverError;
 
-use super::api::cuGetErrorName;
+use super::{Fault, api::cuGetErrorName};
 use crate::{Error, error::Returned};
 
-#[derive(Clone, Copy, Debug)]
-pub(crate) struct Fault {
-    pub(crate) call: &'static str,
-    pub(crate) code: u32,
-}
-
 impl Fault {
-    pub(crate) const INVALID_VALUE: u32 = 1;
-    pub(crate) const OUT_OF_MEMORY: u32 = 2;
-    pub(super) const STUB_LIBRARY: u32 = 34;
-    pub(super) const NO_DEVICE: u32 = 100;
-    /// What pinning gives where the system caps locked memory.
-    pub(crate) const OPERATING_SYSTEM: u32 = 304;
-    pub(super) const NOT_READY: u32 = 600;
-    pub(crate) const ALREADY_REGISTERED: u32 = 712;
-    pub(crate) const NOT_PERMITTED: u32 = 800;
-    pub(crate) const NOT_SUPPORTED: u32 = 801;
-    pub(super) const CAPTURE_IMPLICIT: u32 = 906;
-    /// Not one of the driver's codes: it has no such function.
-    pub(super) const MISSING: u32 = u32::MAX;
-
     pub(crate) fn of(call: &'static str, error: DriverError) -> Fault {
         Fault { call, code: error.0 as u32 }
     }
@@ -71,6 +51,7 @@ impl From<Fault> for Error {
         let Fault { call, code } = fault;
         match code {
             Fault::MISSING => Error::unsupported(format!("the driver has no {call}; update it")),
+            Fault::FORKED => Error::Forked { buffer: Returned::NONE },
             _ => Error::Driver { call, code, name: fault.name(), buffer: Returned::NONE },
         }
     }

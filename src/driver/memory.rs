@@ -4,7 +4,7 @@ use std::{ptr, sync::Arc};
 
 use cudarc::driver::{CudaContext, CudaStream};
 
-use super::{EventRef, Fault, Kept, Scope, api::*, vmm::Location};
+use super::{EventRef, RestoreContextOnDrop, Scope, api::*, sys::*};
 
 /// Pinned memory. With unified addressing, every context counts it as pinned.
 pub(crate) fn alloc_host(context: &CudaContext, bytes: usize) -> Result<usize, Fault> {
@@ -24,10 +24,9 @@ pub(crate) unsafe fn free_host(context: &CudaContext, host: usize) -> Result<(),
 }
 
 pub(crate) fn alloc_managed(context: &CudaContext, bytes: usize) -> Result<usize, Fault> {
-    const ATTACH_GLOBAL: u32 = 1;
     let (_scope, mut address) = (Scope::relaxed(context)?, 0);
     // SAFETY: `address` outlives the call.
-    unsafe { cuMemAllocManaged(&mut address, bytes, ATTACH_GLOBAL)? };
+    unsafe { cuMemAllocManaged(&mut address, bytes, MEM_ATTACH_GLOBAL)? };
     Ok(address as usize)
 }
 
@@ -87,7 +86,6 @@ pub(crate) fn device_total(context: &CudaContext) -> Result<usize, Fault> {
 ///
 /// The caller owns the allocation, and `event` follows every use of it.
 pub(crate) unsafe fn free_after(address: u64, event: EventRef<'_>) -> Result<(), Fault> {
-    const NON_BLOCKING: u32 = 1;
     let (_scope, mut stream) = (Scope::relaxed(event.context)?, ptr::null_mut());
     // SAFETY: the allocation is ours, and is freed only after the event that follows its uses.
     // A destroyed stream still runs the work that it has.
@@ -95,27 +93,17 @@ pub(crate) unsafe fn free_after(address: u64, event: EventRef<'_>) -> Result<(),
         if !event.context.has_async_alloc() {
             return event.wait().and_then(|()| cuMemFree_v2(address));
         }
-        cuStreamCreate(&mut stream, NON_BLOCKING)?;
-        let freed = cuStreamWaitEvent(stream, event.handle, 0)
+        cuStreamCreate(&mut stream, STREAM_NON_BLOCKING)?;
+        let freed = cuStreamWaitEvent(stream, event.handle, EVENT_WAIT_DEFAULT)
             .and_then(|()| cuMemFreeAsync(address, stream));
         freed.and(cuStreamDestroy_v2(stream))
     }
 }
 
-/// `CUmemPoolProps`. Later versions name parts of the tail, where zero means the default.
-#[repr(C)]
-pub(super) struct PoolProperties {
-    allocation_type: u32,
-    handle_types: u32,
-    location: Location,
-    security: usize,
-    tail: [u8; 64],
-}
-
 /// A stream-ordered memory pool of the driver's.
 pub(crate) struct MemoryPool {
     handle: Handle,
-    context: Kept<CudaContext>,
+    context: RestoreContextOnDrop<CudaContext>,
 }
 
 // SAFETY: the driver lets any thread use a memory pool, and locks it by itself.
@@ -127,18 +115,11 @@ impl MemoryPool {
     /// Its release threshold stays at zero: the caller keeps chunks for as long as it wants them,
     /// so whatever it frees should go back to the device.
     pub(crate) fn new(context: &Arc<CudaContext>) -> Result<MemoryPool, Fault> {
-        let location = Location::device(context.cu_device());
-        let properties = PoolProperties {
-            allocation_type: 1,
-            handle_types: 0,
-            location,
-            security: 0,
-            tail: [0; 64],
-        };
+        let properties = Properties::pinned(Location::device(context.cu_device()));
         let (_scope, mut handle) = (Scope::relaxed(context)?, ptr::null_mut());
         // SAFETY: both arguments outlive the call.
         unsafe { cuMemPoolCreate(&mut handle, &properties)? };
-        Ok(MemoryPool { handle, context: Kept::new(context) })
+        Ok(MemoryPool { handle, context: RestoreContextOnDrop::new(context) })
     }
 
     /// Memory that exists once `stream` has reached this point.

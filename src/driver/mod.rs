@@ -12,13 +12,14 @@ mod fault;
 pub(crate) mod memory;
 mod pointer;
 pub(crate) mod stream;
+mod sys;
 pub(crate) mod vmm;
 
 pub(crate) use api::check_process;
 pub use context::context;
 pub(crate) use context::{Attribute, attribute, nearest_numa_node, same_context};
-pub(crate) use current::{Kept, Scope};
+pub(crate) use current::{RestoreContextOnDrop, Scope};
 pub(crate) use event::{Event, EventRef};
-pub(crate) use fault::Fault;
 pub use pointer::{MemoryKind, PointerInfo, pointer_info};
-pub(crate) use stream::StreamId;
+pub(crate) use stream::{StreamId, StreamState};
+pub(crate) use sys::Fault;

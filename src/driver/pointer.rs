@@ -2,10 +2,20 @@
 
 use cudarc::driver::CudaContext;
 
-use super::{Scope, api::*};
+use super::{Scope, api::*, sys::*};
 use crate::Result;
 
 /// What an address points into.
+///
+/// ```no_run
+/// # let ctx = pinpool::context(0)?;
+/// # let (pool, stream) = (pinpool::Pool::new(&ctx)?, ctx.new_stream()?);
+/// use pinpool::{MemoryKind, pointer_info};
+///
+/// let values = vec![0_u8; 64];
+/// assert_eq!(pointer_info(&ctx, values.as_ptr())?.kind, MemoryKind::Pageable);
+/// # Ok::<(), pinpool::Error>(())
+/// ```
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum MemoryKind {
@@ -20,6 +30,15 @@ pub enum MemoryKind {
 }
 
 /// The answer of [`pointer_info`].
+///
+/// ```no_run
+/// # let ctx = pinpool::context(0)?;
+/// # let (pool, stream) = (pinpool::Pool::new(&ctx)?, ctx.new_stream()?);
+/// let lease = pool.lease::<f32>(64)?;
+/// let info = pinpool::pointer_info(&ctx, lease.as_ptr())?;
+/// assert_eq!((info.kind, info.device), (pinpool::MemoryKind::Pinned, Some(0)));
+/// # Ok::<(), pinpool::Error>(())
+/// ```
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct PointerInfo {
@@ -38,8 +57,8 @@ pub fn pointer_info<T: ?Sized>(context: &CudaContext, pointer: *const T) -> Resu
     check_process()?;
     let _scope = Scope::relaxed(context)?;
     let (mut memory_type, mut address, mut managed, mut device) = (0_u32, 0_u64, 0_u32, -1_i32);
-    // MEMORY_TYPE, DEVICE_POINTER, IS_MANAGED and DEVICE_ORDINAL.
-    let mut names = [2, 3, 8, 9];
+    let mut names =
+        [POINTER_MEMORY_TYPE, POINTER_DEVICE_POINTER, POINTER_IS_MANAGED, POINTER_DEVICE_ORDINAL];
     let mut values: [Handle; 4] = [
         (&raw mut memory_type).cast(),
         (&raw mut address).cast(),
@@ -52,8 +71,8 @@ pub fn pointer_info<T: ?Sized>(context: &CudaContext, pointer: *const T) -> Resu
     }
     let kind = match memory_type {
         _ if managed != 0 => MemoryKind::Managed,
-        1 => MemoryKind::Pinned,
-        2 => MemoryKind::Device,
+        MEMORY_TYPE_HOST => MemoryKind::Pinned,
+        MEMORY_TYPE_DEVICE => MemoryKind::Device,
         _ => MemoryKind::Pageable,
     };
     let known = kind != MemoryKind::Pageable;

@@ -10,21 +10,19 @@ use std::{
 
 use cudarc::driver::CudaStream;
 
-use super::{Fault, Scope, api::*};
+use super::{Scope, api::*, sys::*};
 use crate::{Error, Result, error::Returned};
-
-const PER_THREAD: usize = 2;
 
 /// Whether the handle means a different stream on each thread.
 pub(crate) fn is_per_thread(stream: &CudaStream) -> bool {
-    stream.cu_stream().addr() == PER_THREAD
+    stream.cu_stream().addr() == STREAM_PER_THREAD
 }
 
 /// Whether the handle is the legacy or the per-thread default stream, which belong to whichever
 /// context is current.
 #[inline]
 pub(crate) fn is_default(stream: &CudaStream) -> bool {
-    stream.cu_stream().addr() <= PER_THREAD
+    stream.cu_stream().addr() <= STREAM_PER_THREAD
 }
 
 /// A stream's identity. A handle is none: handles are reused, and threads share one.
@@ -41,32 +39,42 @@ impl StreamId {
         self == other && self.exact
     }
 
-    /// The identity of a stream, or `None` if it is capturing a graph.
+    /// A key for a driver that has no stream ids.
+    fn guess(stream: &CudaStream) -> StreamId {
+        static THREADS: AtomicU64 = AtomicU64::new(1);
+        thread_local!(static THREAD: u64 = THREADS.fetch_add(1, Relaxed));
+        let thread = if is_per_thread(stream) { THREAD.with(|n| n << 48) } else { 0 };
+        let handles = stream.cu_stream().addr() + stream.context().cu_ctx().addr();
+        StreamId { key: thread ^ handles as u64, exact: false }
+    }
+}
+
+/// What becomes of work that is queued on a stream now. Every such question is asked here.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum StreamState {
+    /// The work will run, on the stream that has this identity.
+    Running(StreamId),
+    /// The work goes into a graph. Asking for the stream's identity would ruin that graph.
+    Capturing,
+}
+
+impl StreamState {
     #[inline]
-    pub(crate) fn unless_capturing(stream: &CudaStream) -> Result<Option<StreamId>, Fault> {
-        // Entering a context takes a process-wide lock, and other streams name their own.
+    pub(crate) fn of(stream: &CudaStream) -> Result<StreamState, Fault> {
+        check_process().map_err(|_| Fault { call: "cuStreamIsCapturing", code: Fault::FORKED })?;
+        // Entering a context takes a process-wide lock, and only default streams need one.
         if !is_default(stream)
-            && let Ok(answer) = Self::ask(stream)
+            && let Ok(state) = Self::ask(stream)
         {
-            return Ok(answer);
+            return Ok(state);
         }
         let _scope = Scope::enter(stream.context())?;
         Self::ask(stream)
     }
 
-    /// The identity of a stream that can take work now.
-    #[inline]
-    pub(crate) fn of(stream: &CudaStream) -> Result<StreamId> {
-        check_process()?;
-        match Self::unless_capturing(stream)? {
-            Some(id) => Ok(id),
-            None => Err(Error::Capturing { buffer: Returned::NONE }),
-        }
-    }
-
     /// As [`Self::of`], with one driver call fewer if this thread asked about that object last.
     #[inline]
-    pub(crate) fn remembered(stream: &Arc<CudaStream>) -> Result<StreamId> {
+    pub(crate) fn of_shared(stream: &Arc<CudaStream>) -> Result<StreamState, Fault> {
         thread_local! {
             /// The weak reference keeps any other object from having that address.
             static LAST: RefCell<Option<(Weak<CudaStream>, StreamId)>> = const { RefCell::new(None) };
@@ -77,38 +85,46 @@ impl StreamId {
                 .filter(|(known, _)| known.as_ptr() == Arc::as_ptr(stream))
                 .map(|&(_, id)| id)
         };
-        check_process()?;
         if let Ok(Some(id)) = LAST.try_with(recall)
+            && check_process().is_ok()
             && let Ok(false) = is_capturing(stream)
         {
-            return Ok(id);
+            return Ok(StreamState::Running(id));
         }
-        let id = StreamId::of(stream)?;
-        if !is_default(stream) {
+        let state = StreamState::of(stream)?;
+        if let (StreamState::Running(id), false) = (state, is_default(stream)) {
             _ = LAST.try_with(|last| last.replace(Some((Arc::downgrade(stream), id))));
         }
-        Ok(id)
+        Ok(state)
+    }
+
+    /// The stream's identity, unless it is capturing.
+    #[inline]
+    pub(crate) fn id(self) -> Option<StreamId> {
+        match self {
+            StreamState::Running(id) => Some(id),
+            StreamState::Capturing => None,
+        }
+    }
+
+    /// The stream's identity, for a call that cannot go into a graph.
+    #[inline]
+    pub(crate) fn refuse_capture(self) -> Result<StreamId> {
+        self.id().ok_or_else(|| Error::Capturing { buffer: Returned::NONE })
     }
 
     #[inline]
-    fn ask(stream: &CudaStream) -> Result<Option<StreamId>, Fault> {
+    fn ask(stream: &CudaStream) -> Result<StreamState, Fault> {
         if is_capturing(stream)? {
-            return Ok(None);
+            return Ok(StreamState::Capturing);
         }
         let (handle, mut key) = (stream.cu_stream().cast(), 0);
         // SAFETY: the stream is alive, and `key` outlives the call.
         match unsafe { cuStreamGetId(handle, &mut key) } {
-            Err(Fault { code: Fault::MISSING, .. }) => Ok(Some(Self::guess(stream))),
-            result => result.map(|()| Some(StreamId { key, exact: true })),
+            Err(Fault { code: Fault::MISSING, .. }) => Ok(StreamId::guess(stream)),
+            result => result.map(|()| StreamId { key, exact: true }),
         }
-    }
-
-    fn guess(stream: &CudaStream) -> StreamId {
-        static THREADS: AtomicU64 = AtomicU64::new(1);
-        thread_local!(static THREAD: u64 = THREADS.fetch_add(1, Relaxed));
-        let thread = if is_per_thread(stream) { THREAD.with(|n| n << 48) } else { 0 };
-        let handles = stream.cu_stream().addr() + stream.context().cu_ctx().addr();
-        StreamId { key: thread ^ handles as u64, exact: false }
+        .map(StreamState::Running)
     }
 }
 
@@ -118,7 +134,7 @@ fn is_capturing(stream: &CudaStream) -> Result<bool, Fault> {
     // SAFETY: the stream is alive, and `status` outlives the call.
     match unsafe { cuStreamIsCapturing(stream.cu_stream().cast(), &mut status) } {
         Err(Fault { code: Fault::CAPTURE_IMPLICIT, .. }) => Ok(true),
-        result => result.map(|()| status != 0),
+        result => result.map(|()| status != CAPTURE_STATUS_NONE),
     }
 }
 

@@ -4,54 +4,20 @@ use std::sync::Arc;
 
 use cudarc::driver::CudaContext;
 
-use super::{Fault, Kept, Scope, api::*};
-
-/// `CUmemLocation`
-#[repr(C)]
-#[derive(Clone, Copy)]
-pub(crate) struct Location {
-    kind: u32,
-    id: i32,
-}
-
-impl Location {
-    pub(crate) fn device(device: i32) -> Location {
-        Location { kind: 1, id: device }
-    }
-
-    pub(crate) fn host(numa_node: u32) -> Location {
-        Location { kind: 3, id: numa_node as i32 }
-    }
-}
-
-/// `CUmemAllocationProp`
-#[repr(C)]
-pub(super) struct Properties {
-    allocation_type: u32,
-    handle_types: u32,
-    location: Location,
-    security: usize,
-    flags: [u8; 8],
-}
-
-impl Properties {
-    fn pinned(location: Location) -> Properties {
-        Properties { allocation_type: 1, handle_types: 0, location, security: 0, flags: [0; 8] }
-    }
-}
-
-/// `CUmemAccessDesc`
-#[repr(C)]
-pub(super) struct Access {
-    location: Location,
-    flags: u32,
-}
+pub(crate) use super::sys::Location;
+use super::{RestoreContextOnDrop, Scope, api::*, sys::*};
 
 /// The size that every piece must be a multiple of.
 pub(crate) fn granularity(context: &CudaContext, location: Location) -> Result<usize, Fault> {
     let (_scope, mut bytes) = (Scope::relaxed(context)?, 0);
     // SAFETY: both arguments outlive the call.
-    unsafe { cuMemGetAllocationGranularity(&mut bytes, &Properties::pinned(location), 0)? };
+    unsafe {
+        cuMemGetAllocationGranularity(
+            &mut bytes,
+            &Properties::pinned(location),
+            GRANULARITY_MINIMUM,
+        )?
+    };
     Ok(bytes)
 }
 
@@ -59,7 +25,7 @@ pub(crate) fn granularity(context: &CudaContext, location: Location) -> Result<u
 pub(crate) struct Reservation {
     pub(crate) base: usize,
     pub(crate) len: usize,
-    context: Kept<CudaContext>,
+    context: RestoreContextOnDrop<CudaContext>,
 }
 
 impl Reservation {
@@ -67,7 +33,7 @@ impl Reservation {
         let (_scope, mut base) = (Scope::relaxed(context)?, 0);
         // SAFETY: `base` outlives the call.
         unsafe { cuMemAddressReserve(&mut base, len, 0, 0, 0)? };
-        Ok(Reservation { base: base as usize, len, context: Kept::new(context) })
+        Ok(Reservation { base: base as usize, len, context: RestoreContextOnDrop::new(context) })
     }
 
     /// Maps new memory at `at`, which no one may touch until it is [`grant`](Self::grant)ed.
@@ -88,10 +54,9 @@ impl Reservation {
 
     /// Lets the host or a device read and write a piece.
     pub(crate) fn grant(&self, at: usize, len: usize, location: Location) -> Result<(), Fault> {
-        const READ_WRITE: u32 = 3;
         let _scope = Scope::relaxed(&self.context)?;
         // SAFETY: one description is passed, and it outlives the call. Access only widens.
-        unsafe { cuMemSetAccess(at as u64, len, &Access { location, flags: READ_WRITE }, 1) }
+        unsafe { cuMemSetAccess(at as u64, len, &Access { location, flags: ACCESS_READ_WRITE }, 1) }
     }
 
     /// # Safety

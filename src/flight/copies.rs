@@ -15,6 +15,20 @@ use crate::{Error, Result, driver::copy::Direction, pointer_info};
 pub(crate) unsafe trait Exclusive: Buffer {}
 
 /// The addresses of a buffer that is on loan to queued work.
+///
+/// ```no_run
+/// # let ctx = pinpool::context(0)?;
+/// # let (pool, stream) = (pinpool::Pool::new(&ctx)?, ctx.new_stream()?);
+/// use pinpool::cudarc::driver::result::memset_d8_async;
+///
+/// let fill = |loan: pinpool::Loan<u8>| {
+///     // SAFETY: the loan is `len` bytes, and stays valid until the stream has run this.
+///     Ok(unsafe { memset_d8_async(loan.device, 7, loan.len, stream.cu_stream()) }?)
+/// };
+/// // SAFETY: the only work is on `stream`, and stays within the buffer.
+/// let sevens = unsafe { pool.lease::<u8>(64)?.lend(&stream, fill) }?.wait()?;
+/// # Ok::<(), pinpool::Error>(())
+/// ```
 #[derive(Clone, Copy, Debug)]
 #[non_exhaustive]
 pub struct Loan<T> {

@@ -11,7 +11,7 @@ use cudarc::driver::CudaStream;
 use super::{Buffer, Marker, watcher::Interest};
 use crate::{
     Error, Result,
-    driver::{self, Fault, Scope, StreamId},
+    driver::{self, Fault, Scope, StreamState},
 };
 
 /// A buffer that queued work is using. It gives no access to the bytes until that work has ended.
@@ -19,16 +19,26 @@ use crate::{
 /// Get the buffer back with [`wait`](Self::wait) or `.await`, under any executor. Or just drop
 /// this: a lease then goes back to its pool when the work ends, and the drop does not block.
 /// Only a [`Registered`](crate::Registered) buffer's drop waits. `mem::forget` leaks the buffer.
+///
+/// ```no_run
+/// # let ctx = pinpool::context(0)?;
+/// # let (pool, stream) = (pinpool::Pool::new(&ctx)?, ctx.new_stream()?);
+/// let mut on_gpu = stream.alloc_zeros::<f32>(3)?;
+/// let copy = pool.lease_from_slice(&[1.0, 2.0, 3.0])?.upload(&mut on_gpu, &stream)?;
+/// let mut lease = copy.wait()?;
+/// lease.fill(0.0); // the GPU has finished with it
+/// # Ok::<(), pinpool::Error>(())
+/// ```
 pub struct InFlight<B: Buffer> {
     /// `None` once the buffer has been handed back.
-    flying: Option<(B, Marker)>,
+    queued: Option<(B, Marker)>,
     interest: Option<Interest>,
 }
 
 impl<B: Buffer> InFlight<B> {
     #[inline]
     pub(super) fn new(buffer: B, marker: Marker) -> Self {
-        InFlight { flying: Some((buffer, marker)), interest: None }
+        InFlight { queued: Some((buffer, marker)), interest: None }
     }
 
     /// Whether the work has ended. It never blocks.
@@ -46,28 +56,28 @@ impl<B: Buffer> InFlight<B> {
     pub fn wait(mut self) -> Result<B> {
         driver::check_process()?;
         let ended = self.marker().map_or(Ok(()), |marker| marker.event.get().wait());
-        self.land(ended)
+        self.finish(ended)
     }
 
     /// Makes later work on `stream`, of any device, wait for this work. The host does not wait.
     pub fn make_wait(&self, stream: &CudaStream) -> Result<()> {
-        StreamId::of(stream)?;
+        StreamState::of(stream)?.refuse_capture()?;
         let scope = Scope::enter(stream.context())?;
         Ok(self.marker().map_or(Ok(()), |marker| marker.event.get().hold_back(stream, &scope))?)
     }
 
     fn marker(&self) -> Option<&Marker> {
-        self.flying.as_ref().map(|(_, marker)| marker)
+        self.queued.as_ref().map(|(_, marker)| marker)
     }
 
-    fn land(&mut self, ended: Result<(), Fault>) -> Result<B> {
+    fn finish(&mut self, ended: Result<(), Fault>) -> Result<B> {
         self.interest = None;
-        let Some((buffer, marker)) = self.flying.take() else {
+        let Some((buffer, marker)) = self.queued.take() else {
             return Err(Error::invalid("this copy has already been awaited for its buffer"));
         };
         match ended {
             Ok(()) => {
-                buffer.arrived(marker.event);
+                buffer.work_ended(marker.event);
                 Ok(buffer)
             }
             Err(fault) => {
@@ -84,7 +94,7 @@ impl<B: Buffer> Future for InFlight<B> {
     fn poll(self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<Result<B>> {
         driver::check_process()?;
         let this = self.get_mut();
-        let Some((_, marker)) = &this.flying else { return Poll::Ready(this.land(Ok(()))) };
+        let Some((_, marker)) = &this.queued else { return Poll::Ready(this.finish(Ok(()))) };
         match marker.event.get().is_done() {
             Ok(false) => {
                 let registered =
@@ -92,7 +102,7 @@ impl<B: Buffer> Future for InFlight<B> {
                 registered.map_err(|cause| Error::Thread { cause })?;
                 Poll::Pending
             }
-            ended => Poll::Ready(this.land(ended.map(drop))),
+            ended => Poll::Ready(this.finish(ended.map(drop))),
         }
     }
 }
@@ -100,12 +110,12 @@ impl<B: Buffer> Future for InFlight<B> {
 impl<B: Buffer> Drop for InFlight<B> {
     #[inline]
     fn drop(&mut self) {
-        let (flying, interest) = (self.flying.take(), self.interest.take());
+        let (queued, interest) = (self.queued.take(), self.interest.take());
         if driver::check_process().is_err() {
-            return mem::forget((flying, interest));
+            return mem::forget((queued, interest));
         }
         drop(interest);
-        if let Some((buffer, marker)) = flying {
+        if let Some((buffer, marker)) = queued {
             buffer.abandon(marker);
         }
     }
@@ -113,7 +123,7 @@ impl<B: Buffer> Drop for InFlight<B> {
 
 impl<B: Buffer> fmt::Debug for InFlight<B> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let len = self.flying.as_ref().map(|(buffer, _)| buffer.extent().1);
+        let len = self.queued.as_ref().map(|(buffer, _)| buffer.extent().1);
         f.debug_struct("InFlight").field("len", &len.unwrap_or(0)).finish_non_exhaustive()
     }
 }

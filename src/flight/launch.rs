@@ -67,7 +67,7 @@ impl<B: Buffer> Launch<'_, B> {
     #[inline]
     fn mark(&mut self) -> Result<InFlight<B>> {
         let (buffer, event) = self.held.take().expect("marked once");
-        buffer.departed();
+        buffer.work_queued();
         match Marker::record(event, &self.submission) {
             Ok(marker) => Ok(InFlight::new(buffer, marker)),
             Err(fault) => {

@@ -10,7 +10,7 @@ use cudarc::driver::{CudaContext, CudaStream};
 use parking_lot::Mutex;
 
 use super::{Reads, Submission};
-use crate::driver::{Event, Fault, Kept, StreamId};
+use crate::driver::{Event, Fault, RestoreContextOnDrop, StreamId};
 
 /// Ticks once after each record call.
 static CLOCK: CachePadded<AtomicU64> = CachePadded::new(AtomicU64::new(0));
@@ -36,7 +36,7 @@ pub(crate) struct Marker {
     pub(crate) event: Arc<Event>,
     pub(crate) position: Position,
     /// Dropping a context's last stream would turn cudarc's own tracking off under the copy.
-    _stream: Kept<CudaStream>,
+    _stream: RestoreContextOnDrop<CudaStream>,
     _reads: Reads,
 }
 
@@ -47,7 +47,12 @@ impl Marker {
         let began = CLOCK.load(SeqCst);
         event.get().record(stream, scope)?;
         let position = Position { stream: *id, began, ended: CLOCK.fetch_add(1, SeqCst) };
-        Ok(Marker { _reads: work.list_reads(&event), event, position, _stream: Kept::new(stream) })
+        Ok(Marker {
+            _reads: work.list_reads(&event),
+            event,
+            position,
+            _stream: RestoreContextOnDrop::new(stream),
+        })
     }
 }
 
@@ -58,11 +63,11 @@ pub(crate) struct Events(Mutex<Vec<Arc<Event>>>);
 impl Events {
     #[inline]
     pub(crate) fn take(&self, context: &Arc<CudaContext>) -> Result<Arc<Event>, Fault> {
-        let mut spare = self.0.lock();
-        match spare.iter().rposition(|event| event.get().context.cu_ctx() == context.cu_ctx()) {
-            Some(index) => Ok(spare.swap_remove(index)),
+        let mut unused = self.0.lock();
+        match unused.iter().rposition(|event| event.get().context.cu_ctx() == context.cu_ctx()) {
+            Some(index) => Ok(unused.swap_remove(index)),
             None => {
-                drop(spare);
+                drop(unused);
                 Event::new(context).map(Arc::new)
             }
         }
@@ -73,7 +78,7 @@ impl Events {
     }
 
     pub(crate) fn clear(&self) {
-        let spare = std::mem::take(&mut *self.0.lock());
-        drop(spare);
+        let unused = std::mem::take(&mut *self.0.lock());
+        drop(unused);
     }
 }

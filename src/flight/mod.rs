@@ -35,13 +35,22 @@ use crate::{
 };
 
 /// A host buffer that an [`InFlight`] can own. Only this crate's buffers are one.
+///
+/// ```
+/// use pinpool::{Buffer, InFlight, Result};
+///
+/// fn wait_for_all<B: Buffer>(copies: Vec<InFlight<B>>) -> Result<Vec<B>> {
+///     copies.into_iter().map(InFlight::wait).collect()
+/// }
+/// # Ok::<(), pinpool::Error>(())
+/// ```
 #[expect(private_bounds, reason = "a public bound would let users call its methods")]
-pub trait Buffer: Carried {}
+pub trait Buffer: HostBuffer {}
 
-impl<B: Carried> Buffer for B {}
+impl<B: HostBuffer> Buffer for B {}
 
 /// What a flight needs from its buffer. Its memory must not move or be freed while it is alive.
-pub(crate) trait Carried: Sized + Send + Sync + Unpin + 'static {
+pub(crate) trait HostBuffer: Sized + Send + Sync + Unpin + 'static {
     type Item;
 
     /// The address of the first element, and the number of elements.
@@ -53,10 +62,10 @@ pub(crate) trait Carried: Sized + Send + Sync + Unpin + 'static {
     fn prepare(&self, context: &Arc<CudaContext>) -> Result<Arc<Event>>;
 
     /// Work has been queued.
-    fn departed(&self) {}
+    fn work_queued(&self) {}
 
     /// The work has ended, and the buffer goes back to the caller.
-    fn arrived(&self, _: Arc<Event>) {}
+    fn work_ended(&self, _: Arc<Event>) {}
 
     /// Nobody will wait for the work. The memory must outlast the marker.
     fn abandon(self, marker: Marker);

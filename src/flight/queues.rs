@@ -9,17 +9,20 @@ use std::{
 };
 
 use super::marker::Position;
-use crate::driver::{Fault, StreamId};
+use crate::driver::StreamId;
 
 /// How often every mark is asked about, in case its place in the queue misleads: two threads
 /// raced to record, or a driver without stream ids has reused a handle.
 const AUDIT: Duration = Duration::from_millis(500);
 
 pub(crate) trait Probe {
+    /// Why there may be no answer. It takes the mark out of its queue, and says nothing of others.
+    type Unknown;
+
     fn position(&self) -> Position;
 
-    /// Whether the mark was reached. An error also takes it out of the queue.
-    fn probe(&self) -> Result<bool, Fault>;
+    /// Whether the mark was reached.
+    fn probe(&self) -> Result<bool, Self::Unknown>;
 }
 
 pub(crate) struct Queues<T> {
@@ -48,15 +51,20 @@ impl<T: Probe> Queues<T> {
 
     /// Takes out the marks that were reached or that failed. Unless `exact`, it may leave the
     /// newest few for later.
-    pub(crate) fn sweep(&mut self, exact: bool, mut ended: impl FnMut(T, Result<(), Fault>)) {
+    pub(crate) fn take_ended(
+        &mut self,
+        exact: bool,
+        mut ended: impl FnMut(T, Result<(), T::Unknown>),
+    ) {
         let audit = exact && self.audited.elapsed() >= AUDIT;
         self.by_stream.retain(|_, queue| {
-            let (count, witness) = if audit { (queue.len(), None) } else { reached(queue, exact) };
+            let (count, last_reached) =
+                if audit { (queue.len(), None) } else { reached(queue, exact) };
             let mut unfinished = Vec::new();
             for item in queue.drain(..count) {
                 let position = item.position();
                 let known =
-                    witness.is_some_and(|w| w.ended == position.ended || position.precedes(w));
+                    last_reached.is_some_and(|w| w.ended == position.ended || position.precedes(w));
                 match if known { Ok(true) } else { item.probe() } {
                     Ok(false) => unfinished.push(item),
                     result => ended(item, result.map(drop)),
@@ -73,7 +81,7 @@ impl<T: Probe> Queues<T> {
 
 /// How many marks at the front seem to be over, and the latest one seen to be reached.
 fn reached<T: Probe>(queue: &VecDeque<T>, exact: bool) -> (usize, Option<Position>) {
-    let (mut over, mut pending, mut witness) = (0, queue.len(), None);
+    let (mut over, mut pending, mut last_reached) = (0, queue.len(), None);
     // A stream usually keeps up, and if not it is usually stuck; only then is it bisected.
     let mut guesses = [pending - 1 - if exact { 0 } else { pending / 8 }, 0].into_iter();
     while over < pending {
@@ -83,10 +91,10 @@ fn reached<T: Probe>(queue: &VecDeque<T>, exact: bool) -> (usize, Option<Positio
             Ok(false) => pending = at,
             Err(_) => over = at + 1,
             Ok(true) if !exact && at > 0 => return (at + 1, Some(queue[at].position())),
-            Ok(true) => (over, witness) = (at + 1, Some(queue[at].position())),
+            Ok(true) => (over, last_reached) = (at + 1, Some(queue[at].position())),
         }
     }
-    (over, witness)
+    (over, last_reached)
 }
 
 #[cfg(test)]

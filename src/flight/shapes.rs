@@ -5,6 +5,21 @@ use std::ops::{Bound, Range, RangeBounds};
 use crate::{Error, Result, driver::copy::Rows};
 
 /// One of the ranges in a copy of many. All figures count elements.
+///
+/// ```no_run
+/// # let ctx = pinpool::context(0)?;
+/// # let (pool, stream) = (pinpool::Pool::new(&ctx)?, ctx.new_stream()?);
+/// use pinpool::CopyRange;
+///
+/// // The first half of a lease goes to the keys, and the second half to the values.
+/// let (mut keys, mut values) = (stream.alloc_zeros(1024)?, stream.alloc_zeros(1024)?);
+/// let ranges = [
+///     CopyRange { host: 0..64, buffer: 0, offset: 512 },
+///     CopyRange { host: 64..128, buffer: 1, offset: 512 },
+/// ];
+/// pool.lease_zeroed::<u16>(128)?.upload_ranges(&ranges, [&mut keys, &mut values], &stream)?;
+/// # Ok::<(), pinpool::Error>(())
+/// ```
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct CopyRange {
     /// The elements of the host buffer.

@@ -21,7 +21,7 @@ use cudarc::driver::{
 use super::{Guards, Reads, guards, readers};
 use crate::{
     Result,
-    driver::{self, Event, EventRef, Fault, Scope, StreamId, stream},
+    driver::{self, Event, EventRef, Fault, Scope, StreamId, StreamState, stream},
 };
 
 /// A stream that is open for work, and the device buffers that the work uses.
@@ -68,7 +68,7 @@ impl<'a> Submission<'a> {
     /// Refuses a forked child and a capturing stream.
     #[inline]
     pub(crate) fn open(stream: &'a Arc<CudaStream>) -> Result<Submission<'a>> {
-        let id = StreamId::of(stream)?;
+        let id = StreamState::of(stream)?.refuse_capture()?;
         let scope = Scope::enter(stream.context())?;
         Ok(Submission {
             stream,
@@ -84,7 +84,8 @@ impl<'a> Submission<'a> {
     /// The address of a buffer that the work will read.
     #[inline]
     pub(crate) fn read<T>(&mut self, buffer: &'a (impl DevicePtr<T> + ?Sized)) -> Result<u64> {
-        let (target, stream) = (self.vet(buffer.stream(), buffer.num_bytes(), false)?, self.stream);
+        let (target, stream) =
+            (self.describe(buffer.stream(), buffer.num_bytes(), false)?, self.stream);
         self.adopt(guards::for_the_pool(|| buffer.device_ptr(stream)), target)
     }
 
@@ -94,7 +95,8 @@ impl<'a> Submission<'a> {
         &mut self,
         buffer: &'a mut (impl DevicePtrMut<T> + ?Sized),
     ) -> Result<u64> {
-        let (target, stream) = (self.vet(buffer.stream(), buffer.num_bytes(), true)?, self.stream);
+        let (target, stream) =
+            (self.describe(buffer.stream(), buffer.num_bytes(), true)?, self.stream);
         self.adopt(guards::for_the_pool(move || buffer.device_ptr_mut(stream)), target)
     }
 
@@ -112,7 +114,7 @@ impl<'a> Submission<'a> {
     }
 
     #[inline]
-    fn vet(&self, owner: &Arc<CudaStream>, bytes: usize, writes: bool) -> Result<Target> {
+    fn describe(&self, owner: &Arc<CudaStream>, bytes: usize, writes: bool) -> Result<Target> {
         driver::same_context(owner.context(), self.stream)?;
         Ok(Target {
             owner: (owner.cu_stream() != self.stream.cu_stream()).then(|| Arc::clone(owner)),
@@ -194,7 +196,7 @@ impl<'a> Submission<'a> {
     /// Makes the work wait for a buffer's own stream, or that stream for the work, or both.
     fn order_with(&mut self, owner: &Arc<CudaStream>, before: bool, after: bool) -> Result<()> {
         if before || after {
-            StreamId::of(owner)?;
+            StreamState::of(owner)?.refuse_capture()?;
         }
         if before {
             self.join(owner, self.stream)?;

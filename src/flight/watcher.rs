@@ -21,7 +21,7 @@ use parking_lot::{Condvar, Mutex};
 
 use super::{Marker, Probe, Queues, marker::Position};
 use crate::{
-    driver::{Event, Fault},
+    driver::Event,
     os::{backoff::Backoff, wake},
 };
 
@@ -29,7 +29,7 @@ use crate::{
 const LINGER: Duration = Duration::from_millis(250);
 /// A waker that has not returned after this long is taken to be blocked. It is far longer than a
 /// busy machine leaves a thread unscheduled.
-const PATIENCE: Duration = Duration::from_millis(500);
+const BLOCKED_AFTER: Duration = Duration::from_millis(500);
 
 /// `None` while the thread is not running.
 static ARRIVALS: Mutex<Option<Vec<Watch>>> = Mutex::new(None);
@@ -47,7 +47,7 @@ struct Watch {
 
 /// All that the standby needs in order to take over. No lock is held while a waker runs.
 #[derive(Default)]
-struct Duty {
+struct Watcher {
     queues: Mutex<Queues<Watch>>,
     due: Mutex<VecDeque<Waker>>,
     /// Rises before and after each wake, so it is odd during one. Whichever thread makes it even
@@ -90,25 +90,34 @@ impl Drop for Interest {
     }
 }
 
+/// Why a copy is no longer watched, though it is not known to have ended.
+enum Unwatched {
+    /// Its future was dropped, or has the buffer back.
+    Cancelled,
+    /// The driver cannot say. The task finds the same fault when it asks.
+    Failed,
+}
+
 impl Probe for Watch {
+    type Unknown = Unwatched;
+
     fn position(&self) -> Position {
         self.position
     }
 
-    fn probe(&self) -> Result<bool, Fault> {
+    fn probe(&self) -> Result<bool, Unwatched> {
         let wanted = self.waker.lock().is_some();
         match self.event.upgrade() {
-            Some(event) if wanted => event.get().is_done(),
-            // Leaves the queue without vouching for the marks before it.
-            _ => Err(Fault { call: "", code: 0 }),
+            Some(event) if wanted => event.get().is_done().or(Err(Unwatched::Failed)),
+            _ => Err(Unwatched::Cancelled),
         }
     }
 }
 
-fn watch(duty: &Arc<Duty>) {
-    let (_standby, mut backoff) = (start_standby(Arc::clone(duty)), Backoff::new());
-    while wake_due(duty) {
-        let mut queues = duty.queues.lock();
+fn watch(watcher: &Arc<Watcher>) {
+    let (_standby, mut backoff) = (start_standby(Arc::clone(watcher)), Backoff::new());
+    while wake_due(watcher) {
+        let mut queues = watcher.queues.lock();
         let mut arrivals = ARRIVALS.lock();
         if arrivals.as_ref().is_some_and(Vec::is_empty) {
             let idle = queues.streams() == 0;
@@ -122,22 +131,22 @@ fn watch(duty: &Arc<Duty>) {
             backoff = Backoff::new();
         }
         drop(arrivals);
-        queues.sweep(true, |watch, _| {
+        queues.take_ended(true, |watch, _| {
             backoff = Backoff::new();
             // The task asks the driver itself, so it sees any fault and survives a false alarm.
             let waker = watch.waker.lock().take();
-            duty.due.lock().extend(waker);
+            watcher.due.lock().extend(waker);
         });
     }
 }
 
 /// Wakes the tasks whose copies have ended. Returns false if the standby has taken over meanwhile.
-fn wake_due(duty: &Duty) -> bool {
+fn wake_due(watcher: &Watcher) -> bool {
     loop {
-        let Some(waker) = duty.due.lock().pop_front() else { return true };
-        let turn = duty.turn.fetch_add(1, SeqCst) + 1;
+        let Some(waker) = watcher.due.lock().pop_front() else { return true };
+        let turn = watcher.turn.fetch_add(1, SeqCst) + 1;
         wake::wake(waker);
-        if duty.turn.compare_exchange(turn, turn + 1, SeqCst, SeqCst).is_err() {
+        if watcher.turn.compare_exchange(turn, turn + 1, SeqCst, SeqCst).is_err() {
             return false;
         }
     }
@@ -145,15 +154,17 @@ fn wake_due(duty: &Duty) -> bool {
 
 /// Starts the standby, which ends when the result drops. If it cannot start, the watch goes on
 /// without one.
-fn start_standby(duty: Arc<Duty>) -> mpsc::Sender<()> {
+fn start_standby(watcher: Arc<Watcher>) -> mpsc::Sender<()> {
     let (watching, ended) = mpsc::channel();
     let stand_by = move || {
         let mut seen = 0;
-        while ended.recv_timeout(PATIENCE) == Err(RecvTimeoutError::Timeout) {
-            if seen % 2 == 1 && duty.turn.compare_exchange(seen, seen + 1, SeqCst, SeqCst).is_ok() {
-                return watch(&duty);
+        while ended.recv_timeout(BLOCKED_AFTER) == Err(RecvTimeoutError::Timeout) {
+            if seen % 2 == 1
+                && watcher.turn.compare_exchange(seen, seen + 1, SeqCst, SeqCst).is_ok()
+            {
+                return watch(&watcher);
             }
-            seen = duty.turn.load(SeqCst);
+            seen = watcher.turn.load(SeqCst);
         }
     };
     _ = thread::Builder::new().name("pinpool-standby".into()).spawn(stand_by);

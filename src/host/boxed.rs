@@ -13,12 +13,20 @@ use super::{Lease, Pool};
 use crate::{
     Result,
     driver::{Event, Fault},
-    flight::{Carried, Exclusive, Marker, download_methods, upload_methods},
+    flight::{Exclusive, HostBuffer, Marker, download_methods, upload_methods},
 };
 
 /// One pinned value from a [`Pool`]. It derefs to `T`, and copies as a [`Lease`] of one element.
 ///
 /// Pass cudarc's own copies the box itself, never a slice or an array inside it: see [`Lease`].
+///
+/// ```
+/// # let pool = pinpool::Pool::builder().limit(pinpool::MIB).build_unpinned()?;
+/// let mut step = pool.lease_box(41_u32)?;
+/// *step += 1;
+/// assert_eq!(*step, 42);
+/// # Ok::<(), pinpool::Error>(())
+/// ```
 pub struct LeaseBox<T: Pod>(Lease<T>);
 
 impl Pool {
@@ -131,7 +139,7 @@ impl<T: Pod + fmt::Debug> fmt::Debug for LeaseBox<T> {
     }
 }
 
-impl<T: Pod> Carried for LeaseBox<T> {
+impl<T: Pod> HostBuffer for LeaseBox<T> {
     type Item = T;
 
     fn is_managed(&self) -> bool {
@@ -146,12 +154,12 @@ impl<T: Pod> Carried for LeaseBox<T> {
         self.0.prepare(context)
     }
 
-    fn departed(&self) {
-        self.0.departed();
+    fn work_queued(&self) {
+        self.0.work_queued();
     }
 
-    fn arrived(&self, event: Arc<Event>) {
-        self.0.arrived(event);
+    fn work_ended(&self, event: Arc<Event>) {
+        self.0.work_ended(event);
     }
 
     fn abandon(self, marker: Marker) {

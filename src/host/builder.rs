@@ -13,6 +13,13 @@ use crate::{
 };
 
 /// The settings of a [`Pool`], from [`Pool::builder`]. A later setting replaces an earlier one.
+///
+/// ```no_run
+/// use pinpool::{GIB, MIB, Pool};
+///
+/// let pool = Pool::builder().limit(GIB).reserve(64 * MIB).build(&pinpool::context(0)?)?;
+/// # Ok::<(), pinpool::Error>(())
+/// ```
 #[derive(Clone, Debug, Default)]
 #[must_use]
 pub struct Builder(Config);
@@ -107,10 +114,9 @@ impl Builder {
     ) -> Result<Pool> {
         let hygiene =
             Hygiene { check: self.0.check == Some(true), scrub: self.0.scrub == Some(true) };
-        let core =
-            Core::new(hygiene.around(chunks), limits, Host::new(limits.limit, hygiene, origin));
+        let core = Core::new(chunks, limits, Host::new(limits.limit, hygiene, origin));
         if hygiene.is_on() {
-            core.stop_caching(&mut core.lock());
+            core.disable_caches_for_good(&mut core.lock());
         }
         // Made first, so that a failure to start tears down what was pinned.
         let pool = Pool::around(Arc::clone(&core));

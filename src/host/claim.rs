@@ -4,11 +4,7 @@ use std::{alloc::Layout, mem::ManuallyDrop, ptr::NonNull, sync::Arc};
 
 use cudarc::driver::CudaContext;
 
-use super::{
-    Core,
-    cache::bump,
-    dropped::Dropped,
-};
+use super::{Core, cache::bump, dropped::Dropped};
 use crate::{
     Result, Source,
     carve::{Block, Class, PAGE},
@@ -137,7 +133,7 @@ impl Claim {
         self.core()?.tier.origin.map(|(source, _)| source)
     }
 
-    /// See [`Carried::prepare`](crate::flight::Carried::prepare).
+    /// See [`HostBuffer::prepare`](crate::flight::HostBuffer::prepare).
     #[inline]
     pub(super) fn prepare(&self, context: &Arc<CudaContext>) -> Result<Arc<Event>> {
         let Some(core) = self.core() else { return Ok(Arc::new(Event::new(context)?)) };
@@ -157,35 +153,38 @@ impl Claim {
 
     /// Counts the block as in flight, or no longer.
     #[inline]
-    pub(super) fn set_flying(&self, flying: bool) {
+    pub(super) fn count_in_flight(&self, in_flight: bool) {
         if let Some(core) = self.core() {
             let size = self.block.size();
-            core.count(|counters| &counters.in_flight, if flying { size } else { size.wrapping_neg() });
+            core.count(
+                |counters| &counters.in_flight,
+                if in_flight { size } else { size.wrapping_neg() },
+            );
         }
     }
 
     /// Gives the block back once the markers have been reached.
     #[inline]
     pub(super) fn drop_after(self, marker: Marker, more: Vec<Marker>) {
-        let Some((core, block)) = self.dissolve() else { return };
+        let Some((core, block)) = self.into_block() else { return };
         let mut state = core.lock();
         state.drop_after_copies(Dropped { block, marker, more });
-        core.let_go(state);
+        core.unlock_and_maybe_end(state);
     }
 
     /// Gives up on the block for good.
     #[cold]
     pub(super) fn write_off(self, fault: Fault) {
-        let Some((core, block)) = self.dissolve() else { return };
+        let Some((core, block)) = self.into_block() else { return };
         tracing::error!(%fault, bytes = block.size(), "a copy's block is written off");
         let mut state = core.lock();
         state.write_off(block, Some(fault));
-        core.let_go(state);
+        core.unlock_and_maybe_end(state);
     }
 
     /// Ends the claim without giving the block back. In a forked child there is nothing to do.
     #[inline]
-    fn dissolve(self) -> Option<(Arc<Core>, Block)> {
+    fn into_block(self) -> Option<(Arc<Core>, Block)> {
         let claim = ManuallyDrop::new(self);
         let core = claim.core().filter(|core| !core.process.forked())?;
         core.count(|counters| &counters.rounding, (claim.rounding as usize).wrapping_neg());
@@ -245,5 +244,5 @@ unsafe fn give_to_heap(core: NonNull<Core>, block: Block, rounding: usize) {
     unsafe { core.tier.hygiene.returned(block.range()) };
     let mut state = core.lock();
     state.give(block);
-    core.let_go(state);
+    core.unlock_and_maybe_end(state);
 }

@@ -18,6 +18,14 @@ use crate::{Error, Result, Source, os};
 /// | `25%` | a quarter of the memory that the process may use |
 ///
 /// `release_idle_after` is a number of seconds.
+///
+/// ```
+/// use pinpool::{Config, GIB, Pool};
+///
+/// // `PINPOOL_LIMIT`, if it is set, replaces this default.
+/// let builder = Pool::builder().limit(GIB).config(Config::from_env()?);
+/// # Ok::<(), pinpool::Error>(())
+/// ```
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
 #[allow(missing_docs, reason = "the builder documents each")]

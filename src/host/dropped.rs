@@ -24,6 +24,8 @@ pub(super) struct Dropped {
 }
 
 impl Probe for Dropped {
+    type Unknown = Fault;
+
     fn position(&self) -> Position {
         self.marker.position
     }
@@ -67,27 +69,27 @@ impl Core {
             return;
         }
         let mut copies = self.tier.copies.lock();
-        let mut unswept = self.with_tier_state(|locked| {
+        let mut to_ask = self.with_tier_state(|locked| {
             let inbox = &mut locked.inbox;
-            let spare = Vec::with_capacity(inbox.copies.len());
+            let unused = Vec::with_capacity(inbox.copies.len());
             inbox.bytes = 0;
-            mem::replace(&mut inbox.copies, spare)
+            mem::replace(&mut inbox.copies, unused)
         });
         let (mut ended, mut markers) =
-            (Vec::with_capacity(unswept.len()), Vec::with_capacity(unswept.len()));
+            (Vec::with_capacity(to_ask.len()), Vec::with_capacity(to_ask.len()));
         loop {
-            unswept.drain(..).for_each(|dropped| copies.push(dropped));
-            copies.sweep(exact, |mut dropped, result| match (result, dropped.more.pop()) {
+            to_ask.drain(..).for_each(|dropped| copies.push(dropped));
+            copies.take_ended(exact, |mut dropped, result| match (result, dropped.more.pop()) {
                 (Ok(()), Some(next)) => {
                     markers.push(mem::replace(&mut dropped.marker, next));
-                    unswept.push(dropped);
+                    to_ask.push(dropped);
                 }
                 _ => {
                     ended.push((dropped.block, result));
                     markers.push(dropped.marker);
                 }
             });
-            if unswept.is_empty() {
+            if to_ask.is_empty() {
                 break;
             }
         }

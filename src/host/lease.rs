@@ -19,7 +19,7 @@ use crate::{
         Event, Fault,
         copy::{self, Direction},
     },
-    flight::{self, Carried, Exclusive, Marker, download_methods, upload_methods},
+    flight::{self, Exclusive, HostBuffer, Marker, download_methods, upload_methods},
 };
 
 /// A buffer of `T` from a [`Pool`](crate::Pool). It derefs to `[T]`, and goes back when dropped.
@@ -37,6 +37,14 @@ use crate::{
 /// them a bare slice** such as `&lease[..n]`: cudarc does not wait for slices, so on pinned memory
 /// it returns with the copy still running. Use [`upload_range`](Self::upload_range) instead.
 /// Nor use them on a stream that is capturing a graph, since their wait ruins the capture.
+///
+/// ```
+/// # let pool = pinpool::Pool::builder().limit(pinpool::MIB).build_unpinned()?;
+/// let mut lease = pool.lease::<u16>(4)?;
+/// lease.copy_from_slice(&[1, 2, 3, 4]);
+/// assert_eq!(lease.iter().sum::<u16>(), 10);
+/// # Ok::<(), pinpool::Error>(())
+/// ```
 pub struct Lease<T: Pod> {
     pub(super) claim: Claim,
     len: usize,
@@ -134,7 +142,7 @@ impl<T: Pod> DerefMut for Lease<T> {
     }
 }
 
-impl<T: Pod> Carried for Lease<T> {
+impl<T: Pod> HostBuffer for Lease<T> {
     type Item = T;
 
     fn is_managed(&self) -> bool {
@@ -152,23 +160,23 @@ impl<T: Pod> Carried for Lease<T> {
     }
 
     #[inline]
-    fn departed(&self) {
-        self.claim.set_flying(true);
+    fn work_queued(&self) {
+        self.claim.count_in_flight(true);
     }
 
-    fn arrived(&self, event: Arc<Event>) {
-        self.claim.set_flying(false);
+    fn work_ended(&self, event: Arc<Event>) {
+        self.claim.count_in_flight(false);
         self.claim.recycle(event);
     }
 
     #[inline]
     fn abandon(self, marker: Marker) {
-        self.claim.set_flying(false);
+        self.claim.count_in_flight(false);
         self.claim.drop_after(marker, Vec::new());
     }
 
     fn lose(self, fault: Fault) {
-        self.claim.set_flying(false);
+        self.claim.count_in_flight(false);
         self.claim.write_off(fault);
     }
 }

@@ -30,6 +30,13 @@ use crate::{ClassStats, Error, InFlight, Result, Stats, central::Wait};
 ///
 /// The memory is freed when the last handle, lease and [`InFlight`] are gone. That last drop waits
 /// for the pool's dropped copies.
+///
+/// ```no_run
+/// let pool = pinpool::Pool::new(&pinpool::context(0)?)?;
+/// let mut batch = pool.lease::<f32>(1024)?;
+/// batch.fill(0.5);
+/// # Ok::<(), pinpool::Error>(())
+/// ```
 #[derive(Clone)]
 pub struct Pool {
     core: Arc<Core>,

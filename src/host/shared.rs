@@ -10,7 +10,7 @@ use super::Lease;
 use crate::{
     Result,
     driver::{Event, Fault},
-    flight::{Carried, Marker, upload_methods},
+    flight::{HostBuffer, Marker, upload_methods},
 };
 
 /// A [`Lease`] that has become shared and read-only. Clones of it can be uploaded on several
@@ -20,6 +20,17 @@ use crate::{
 /// last clone is gone, statistics count it as leased.
 ///
 /// Pass cudarc's own uploads the whole `&shared`, never a bare slice of it: see [`Lease`].
+///
+/// ```no_run
+/// # let ctx = pinpool::context(0)?;
+/// # let (pool, stream) = (pinpool::Pool::new(&ctx)?, ctx.new_stream()?);
+/// let (mut first, mut second) = (stream.alloc_zeros(2)?, stream.alloc_zeros(2)?);
+/// let shared = pool.lease_from_slice(&[1_u32, 2])?.into_shared();
+/// shared.clone().upload(&mut first, &stream)?;
+/// shared.clone().upload(&mut second, &ctx.new_stream()?)?;
+/// assert_eq!(shared[1], 2); // it may be read while the copies run
+/// # Ok::<(), pinpool::Error>(())
+/// ```
 pub struct SharedLease<T: Pod>(Arc<Inner<T>>);
 
 struct Inner<T: Pod> {
@@ -52,7 +63,7 @@ impl<T: Pod> SharedLease<T> {
     }
 }
 
-impl<T: Pod> Carried for SharedLease<T> {
+impl<T: Pod> HostBuffer for SharedLease<T> {
     type Item = T;
 
     fn is_managed(&self) -> bool {
@@ -72,7 +83,7 @@ impl<T: Pod> Carried for SharedLease<T> {
             let mut markers = std::mem::take(&mut abandoned.markers);
             drop(abandoned);
             let ended = |marker: &mut Marker| matches!(marker.event.get().is_done(), Ok(true));
-            markers.extract_if(.., ended).for_each(|marker| self.arrived(marker.event));
+            markers.extract_if(.., ended).for_each(|marker| self.work_ended(marker.event));
             let mut abandoned = self.0.abandoned.lock();
             abandoned.pruned_to = markers.len();
             abandoned.markers.append(&mut markers);
@@ -80,7 +91,7 @@ impl<T: Pod> Carried for SharedLease<T> {
         Ok(event)
     }
 
-    fn arrived(&self, event: Arc<Event>) {
+    fn work_ended(&self, event: Arc<Event>) {
         self.lease().claim.recycle(event);
     }
 

@@ -63,7 +63,8 @@ impl Host {
     /// One of the figures, over all threads.
     fn sum(&self, locked: &Locked, figure: fn(&Counters) -> &AtomicUsize) -> usize {
         let all = locked.caches.iter().map(|(_, cache)| &cache.counters).chain([&*self.counters]);
-        let sum = all.fold(0_usize, |sum, counters| sum.wrapping_add(figure(counters).load(Relaxed)));
+        let sum =
+            all.fold(0_usize, |sum, counters| sum.wrapping_add(figure(counters).load(Relaxed)));
         // Read on the move, a subtraction can be seen without its addition.
         sum.cast_signed().max(0).cast_unsigned()
     }
@@ -86,8 +87,12 @@ impl Tier for Host {
         PoolKind::Host
     }
 
+    fn hygiene(&self) -> Option<Hygiene> {
+        Some(self.hygiene)
+    }
+
     fn reclaim(&self, locked: &Locked, mut give: impl FnMut(Block)) {
-        // SAFETY: `locked` is under the central lock, and the gate has just closed.
+        // SAFETY: `locked` is under the central lock, and caches have just been disabled.
         unsafe { cache::visit_all(&locked.caches, |cache| cache.drain(&mut give)) };
         self.depot.drain(give);
     }
@@ -118,13 +123,13 @@ impl Core {
     pub(super) fn close(&self) {
         let mut state = self.lock();
         state.tier.closed = true;
-        self.stop_caching(&mut state);
-        self.let_go(state);
+        self.disable_caches_for_good(&mut state);
+        self.unlock_and_maybe_end(state);
     }
 
     /// Unlocks after an owner has given up its hold, and ends the pool if that was the last.
     /// The caller must keep this struct alive by other means.
-    pub(super) fn let_go(&self, mut state: Guard<'_, Host>) {
+    pub(super) fn unlock_and_maybe_end(&self, mut state: Guard<'_, Host>) {
         let is_last = state.tier.closed && state.held() == 0;
         let last = if is_last { state.tier.keep_alive.take() } else { None };
         drop(state);
@@ -170,7 +175,7 @@ impl Core {
     fn visit_cached(&self, state: &Guard<'_, Host>, mut visit: impl FnMut(Block)) {
         self.pause_caches(state, || {
             let each = |cache: &mut ThreadCache| cache.blocks().for_each(&mut visit);
-            // SAFETY: the state is locked, and `pause_caches` keeps the gate closed.
+            // SAFETY: the state is locked, and `pause_caches` keeps caches disabled.
             unsafe { cache::visit_all(&state.tier.caches, each) };
             self.tier.depot.visit(visit);
         });

@@ -21,7 +21,7 @@ static FORKS: AtomicU32 = AtomicU32::new(0);
 /// The handler takes no lock and allocates nothing.
 pub(crate) unsafe fn in_every_child(_handler: extern "C" fn()) {
     #[cfg(unix)]
-    // SAFETY: the caller's promise.
+    // SAFETY: the handler takes no lock and allocates nothing, so it may run in a forked child.
     unsafe {
         libc::pthread_atfork(None, None, Some(_handler))
     };

@@ -56,7 +56,7 @@ impl Mapping {
 /// The range is writable memory that nothing else is using.
 pub(crate) unsafe fn fill(range: Range<usize>, byte: u8) {
     let start = std::ptr::with_exposed_provenance_mut::<u8>(range.start);
-    // SAFETY: the caller's promise.
+    // SAFETY: the range is writable memory that nothing else uses meanwhile.
     unsafe { start.write_bytes(byte, range.len()) }
 }
 

@@ -19,14 +19,32 @@ use registration::Registration;
 use crate::{
     Error, Result,
     driver::{Event, Fault},
-    flight::{Carried, Exclusive, Marker, download_methods, upload_methods},
+    flight::{Exclusive, HostBuffer, Marker, download_methods, upload_methods},
 };
 
 /// Marks a [`Registered`] buffer that the CPU and the GPU may write.
+///
+/// ```
+/// use pinpool::{ReadWrite, Registered};
+///
+/// fn clear(buffer: &mut Registered<f32, ReadWrite>) {
+///     buffer.fill(0.0);
+/// }
+/// # Ok::<(), pinpool::Error>(())
+/// ```
 #[derive(Debug)]
 pub enum ReadWrite {}
 
 /// Marks a [`Registered`] buffer that gives no `&mut` and has no `download`.
+///
+/// ```
+/// use pinpool::{ReadOnly, Registered};
+///
+/// fn total(weights: &Registered<f32, ReadOnly>) -> f32 {
+///     weights.iter().sum()
+/// }
+/// # Ok::<(), pinpool::Error>(())
+/// ```
 #[derive(Debug)]
 pub enum ReadOnly {}
 
@@ -94,7 +112,7 @@ impl<T: Pod> Registered<T> {
         values: &mut [T],
         flags: RegisterFlags,
     ) -> Result<Self> {
-        // SAFETY: the caller's promise.
+        // SAFETY: the slice is valid and exclusively borrowed, and the caller keeps it so until the guard ends.
         unsafe { Self::from_raw_parts(context, values.as_mut_ptr(), values.len(), flags) }
     }
 
@@ -109,7 +127,7 @@ impl<T: Pod> Registered<T> {
         len: usize,
         flags: RegisterFlags,
     ) -> Result<Self> {
-        // SAFETY: the caller's promise.
+        // SAFETY: the caller gives the guard sole use of this memory, and keeps it mapped until the guard ends.
         unsafe { Registered::register(context, start, len, writable(flags)?) }
     }
 
@@ -145,7 +163,7 @@ impl<T: Pod> Registered<T, ReadOnly> {
         len: usize,
         flags: RegisterFlags,
     ) -> Result<Self> {
-        // SAFETY: the caller's promise; this type never writes.
+        // SAFETY: the caller keeps the memory mapped and unchanged, and this type never writes.
         unsafe {
             Registered::register(context, start.cast_mut(), len, flags | RegisterFlags::READ_ONLY)
         }
@@ -199,7 +217,7 @@ impl<T: Pod, Access: 'static> Registered<T, Access> {
                 "cannot register {len} elements at {start:p}: it is null, misaligned or too long"
             )));
         };
-        // SAFETY: the caller's promise.
+        // SAFETY: the caller keeps these bytes mapped for as long as the guard has the registration.
         let registration = unsafe { Registration::new(context, addr..end, flags)? };
         Ok(Registered { registration, len, capacity: None, types: PhantomData })
     }
@@ -319,7 +337,7 @@ impl<T: Pod> HostSlice<T> for Registered<T, ReadOnly> {
     }
 }
 
-impl<T: Pod, Access: 'static> Carried for Registered<T, Access> {
+impl<T: Pod, Access: 'static> HostBuffer for Registered<T, Access> {
     type Item = T;
 
     fn is_managed(&self) -> bool {

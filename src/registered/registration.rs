@@ -7,7 +7,7 @@ use parking_lot::Mutex;
 
 use crate::{
     Error, Result,
-    driver::{self, Fault, Kept, memory},
+    driver::{self, Fault, RestoreContextOnDrop, memory},
     error::Returned,
     os,
 };
@@ -36,7 +36,7 @@ pub(super) struct Registration {
     pub(super) device_address: Option<u64>,
     /// False for an empty range, and after `undo`.
     active: bool,
-    context: Kept<CudaContext>,
+    context: RestoreContextOnDrop<CudaContext>,
 }
 
 impl Registration {
@@ -50,7 +50,7 @@ impl Registration {
         flags: RegisterFlags,
     ) -> Result<Registration> {
         driver::check_process()?;
-        let (start, len, context) = (range.start, range.len(), Kept::new(context));
+        let (start, len, context) = (range.start, range.len(), RestoreContextOnDrop::new(context));
         let mut this = Registration { range, flags, device_address: None, active: false, context };
         if len == 0 {
             return Ok(this);
@@ -62,7 +62,7 @@ impl Registration {
             ));
         }
         this.list()?;
-        // SAFETY: the caller's promise.
+        // SAFETY: the caller keeps the range mapped until this is unregistered.
         if let Err(fault) = unsafe { memory::register(&this.context, start, len, flags.bits()) } {
             RANGES.lock().remove(&start);
             return Err(this.explain(fault));
@@ -89,7 +89,7 @@ impl Registration {
     pub(super) unsafe fn undo(&mut self) -> Result<()> {
         if self.active {
             driver::check_process()?;
-            // SAFETY: the range was registered by `new`; the rest is the caller's promise.
+            // SAFETY: the range was registered by `new`, and the caller has waited for all work on it.
             unsafe { memory::unregister(&self.context, self.range.start)? };
             RANGES.lock().remove(&self.range.start);
             self.active = false;

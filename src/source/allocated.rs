@@ -9,12 +9,12 @@ use super::{Chunks, MAX_FIRST_STEP, PINNING, initialise};
 use crate::{
     Error, MIB, Result,
     carve::{Layout, PAGE},
-    driver::{self, Attribute, Fault, Kept, memory},
+    driver::{self, Attribute, Fault, RestoreContextOnDrop, memory},
 };
 
 pub(super) struct Allocated {
     /// Destroying a context frees its memory.
-    context: Kept<CudaContext>,
+    context: RestoreContextOnDrop<CudaContext>,
     action: &'static str,
     alloc: fn(&CudaContext, usize) -> Result<usize, Fault>,
     free: unsafe fn(&CudaContext, usize) -> Result<(), Fault>,
@@ -26,7 +26,7 @@ pub(super) struct Allocated {
 impl Allocated {
     pub(super) fn pinned(context: &Arc<CudaContext>) -> Allocated {
         Allocated {
-            context: Kept::new(context),
+            context: RestoreContextOnDrop::new(context),
             action: PINNING,
             alloc: memory::alloc_host,
             free: memory::free_host,
@@ -80,7 +80,7 @@ impl Chunks for Allocated {
 
     unsafe fn release(&self, chunk: Range<usize>) -> Result<()> {
         let allocation = self.allocations.lock().remove(&chunk.start).unwrap_or(chunk.start);
-        // SAFETY: the caller's promise.
+        // SAFETY: this is the allocation behind the chunk, and no lease or copy holds any of it.
         Ok(unsafe { (self.free)(&self.context, allocation) }?)
     }
 }

@@ -115,7 +115,7 @@ impl Chunks for Expandable {
 
     unsafe fn release(&self, chunk: Range<usize>) -> Result<()> {
         self.mapped.lock().pieces.remove(&chunk.start);
-        // SAFETY: the caller's promise.
+        // SAFETY: the chunk is one piece from `acquire`, and no lease or copy holds any of it.
         Ok(unsafe { self.addresses.unmap(chunk.start, chunk.len()) }?)
     }
 

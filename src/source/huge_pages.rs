@@ -9,7 +9,7 @@ use super::{Chunks, PINNING};
 use crate::{
     Error, MIB, Result,
     carve::PAGE,
-    driver::{self, Kept},
+    driver::{self, RestoreContextOnDrop},
     os::{
         memory::{self, Mapping},
         numa, threads,
@@ -21,14 +21,14 @@ const HUGE_PAGE: usize = 2 * MIB;
 const PORTABLE_AND_MAPPED: u32 = 1 | 2;
 
 pub(super) struct HugePages {
-    context: Kept<CudaContext>,
+    context: RestoreContextOnDrop<CudaContext>,
     node: Option<u32>,
     mappings: Mutex<BTreeMap<usize, Mapping>>,
 }
 
 impl HugePages {
     pub(super) fn new(context: &Arc<CudaContext>, node: Option<u32>) -> HugePages {
-        HugePages { context: Kept::new(context), node, mappings: Mutex::default() }
+        HugePages { context: RestoreContextOnDrop::new(context), node, mappings: Mutex::default() }
     }
 }
 
@@ -57,7 +57,7 @@ impl Chunks for HugePages {
     }
 
     unsafe fn release(&self, chunk: Range<usize>) -> Result<()> {
-        // SAFETY: the caller's promise. On failure the mapping stays.
+        // SAFETY: `acquire` registered the chunk, and no copy uses it. On failure the mapping stays.
         unsafe { driver::memory::unregister(&self.context, chunk.start)? };
         self.mappings.lock().remove(&chunk.start);
         Ok(())

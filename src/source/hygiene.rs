@@ -2,10 +2,7 @@
 
 use std::{ops::Range, ptr, slice};
 
-use cudarc::driver::CudaContext;
-
-use super::Chunks;
-use crate::{Error, Result, carve::Layout, os::memory};
+use crate::{Error, Result, os::memory};
 
 /// As a float it is a huge negative number, and as an address it is never valid.
 const POISON: u8 = 0xDB;
@@ -23,9 +20,27 @@ impl Hygiene {
         self.check || self.scrub
     }
 
-    /// Applies these rules to whole chunks as they come and go.
-    pub(crate) fn around(self, source: Box<dyn Chunks>) -> Box<dyn Chunks> {
-        Box::new(Hygienic { hygiene: self, source })
+    /// Readies a chunk that is about to enter the pool.
+    ///
+    /// # Safety
+    ///
+    /// The chunk is new host memory, and no block has been carved from it.
+    pub(crate) unsafe fn chunk_added(self, chunk: Range<usize>) {
+        // SAFETY: nothing else knows of the chunk yet. It is zero already, so it needs no scrub.
+        unsafe { Hygiene { scrub: false, ..self }.returned(chunk) };
+    }
+
+    /// Checks a chunk that is about to go back to its source.
+    ///
+    /// # Safety
+    ///
+    /// The chunk is host memory that has left the pool, and no lease or copy holds any of it.
+    pub(crate) unsafe fn chunk_leaving(self, chunk: Range<usize>) {
+        // SAFETY: the caller has the whole chunk to itself, as it would have one block.
+        if let Err(error) = unsafe { self.verify(chunk.clone()) } {
+            tracing::error!(%error, "found while giving back a chunk");
+        }
+        Hygiene::allow(chunk);
     }
 
     /// # Safety
@@ -34,7 +49,7 @@ impl Hygiene {
     pub(crate) unsafe fn returned(self, block: Range<usize>) {
         if self.is_on() {
             Hygiene::allow(block.clone());
-            // SAFETY: the caller's promise.
+            // SAFETY: the caller owns the block, so nothing else reads or writes these bytes.
             unsafe { memory::fill(block.clone(), if self.check { POISON } else { 0 }) };
         }
         Hygiene::forbid(block);
@@ -79,36 +94,4 @@ impl Hygiene {
 unsafe extern "C" {
     safe fn __asan_poison_memory_region(addr: usize, len: usize);
     safe fn __asan_unpoison_memory_region(addr: usize, len: usize);
-}
-
-struct Hygienic {
-    hygiene: Hygiene,
-    source: Box<dyn Chunks>,
-}
-
-impl Chunks for Hygienic {
-    fn layout(&self, limit: usize) -> Layout {
-        self.source.layout(limit)
-    }
-
-    fn acquire(&self, at: Option<usize>, len: usize) -> Result<usize> {
-        let addr = self.source.acquire(at, len)?;
-        // SAFETY: the chunk is new. It is zero already, so it needs no scrub.
-        unsafe { Hygiene { scrub: false, ..self.hygiene }.returned(addr..addr + len) };
-        Ok(addr)
-    }
-
-    unsafe fn release(&self, chunk: Range<usize>) -> Result<()> {
-        // SAFETY: by the caller's promise, the whole chunk is out of the pool and unused.
-        if let Err(error) = unsafe { self.hygiene.verify(chunk.clone()) } {
-            tracing::error!(%error, "found while giving back a chunk");
-        }
-        Hygiene::allow(chunk.clone());
-        // SAFETY: the caller's promise.
-        unsafe { self.source.release(chunk) }
-    }
-
-    fn admit(&self, context: &CudaContext) -> Result<()> {
-        self.source.admit(context)
-    }
 }

@@ -26,6 +26,14 @@ const PINNING: &str = "pinning host memory";
 const MAX_FIRST_STEP: usize = 32 * MIB;
 
 /// The kind of memory in a [`Pool`](crate::Pool). All three pinned kinds copy at the same speed.
+///
+/// ```
+/// use pinpool::{Pool, Source};
+///
+/// let source: Source = "huge_pages".parse()?;
+/// let builder = Pool::builder().source(source);
+/// # Ok::<(), pinpool::Error>(())
+/// ```
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub enum Source {
@@ -123,7 +131,7 @@ pub(crate) trait Chunks: Send + Sync {
     }
 
     /// Completes earlier releases, for a source that only queues them.
-    fn settle(&self) -> Result<()> {
+    fn finish_releases(&self) -> Result<()> {
         Ok(())
     }
 
@@ -139,7 +147,7 @@ pub(crate) trait Chunks: Send + Sync {
 ///
 /// The chunk is new, writable memory.
 unsafe fn initialise(addr: usize, len: usize) -> usize {
-    // SAFETY: the caller's promise, and the parts are disjoint.
+    // SAFETY: the chunk is new, so nothing else uses it, and each thread fills its own part.
     threads::in_parallel(addr..addr + len, |part| unsafe { memory::fill(part, 0) });
     addr
 }

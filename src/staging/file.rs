@@ -5,7 +5,7 @@ use std::{fs::File, io, ops::Range, sync::Arc};
 use bytemuck::Pod;
 use cudarc::driver::{CudaStream, DevicePtrMut};
 
-use super::ring::{MAX_PIECE, Place, Ring};
+use super::ring::{MAX_PIECE, Offsets, Ring};
 use crate::{
     Error, Pool, Result,
     carve::PAGE,
@@ -81,12 +81,12 @@ impl Pool {
         let pieces = (first..end).step_by(size).map(|offset| {
             let host = start.saturating_sub(offset) as usize..size.min((end - offset) as usize);
             let needed = host.end;
-            (Place { host, device: offset.saturating_sub(start) as usize }, (offset, needed))
+            (Offsets { host, device: offset.saturating_sub(start) as usize }, (offset, needed))
         });
         let fill = |(offset, needed): (u64, usize), lease: &mut [u8]| {
             read(file, offset, &mut lease[..needed.next_multiple_of(PAGE)], needed, end)
         };
-        // SAFETY: each place is within a lease, and together they cover `total` bytes of `dst`.
+        // SAFETY: each piece is within a lease, and together they cover `total` bytes of `dst`.
         unsafe { ring.run(Direction::Up, device, stream, pieces, fill) }
     }
 }

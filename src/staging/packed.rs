@@ -37,6 +37,15 @@ pub struct Packer<'a> {
 }
 
 /// Where one slice of `T` lies in every batch that its [`Packer`] makes.
+///
+/// ```
+/// # let pool = pinpool::Pool::builder().limit(pinpool::MIB).build_unpinned()?;
+/// let mut packer = pinpool::Packer::new();
+/// let (flags, labels) = (packer.push(&[1_u8]), packer.push(&[3_i64, 1]));
+/// assert_eq!(labels.bytes(), 256..272);
+/// assert_eq!(packer.pack(&pool)?.part(labels)?, [3, 1]);
+/// # Ok::<(), pinpool::Error>(())
+/// ```
 #[derive(Clone, Copy, Debug)]
 pub struct Part<T: Pod> {
     start: usize,

@@ -26,21 +26,21 @@ const LEASES_PER_WORKER: usize = 3;
 const WORTH_A_WARNING: usize = 16 * MIB;
 
 /// Where one piece lies in its lease, and in the device range.
-pub(super) struct Place {
+pub(super) struct Offsets {
     pub(super) host: Range<usize>,
     pub(super) device: usize,
 }
 
-enum Slot {
+enum RingLease {
     Ready(Lease<u8>),
-    Flying(InFlight<Lease<u8>>),
+    InFlight(InFlight<Lease<u8>>),
 }
 
-impl Slot {
+impl RingLease {
     fn wait(self) -> Result<Lease<u8>> {
         match self {
-            Slot::Ready(lease) => Ok(lease),
-            Slot::Flying(copy) => copy.wait(),
+            RingLease::Ready(lease) => Ok(lease),
+            RingLease::InFlight(copy) => copy.wait(),
         }
     }
 }
@@ -101,48 +101,48 @@ impl Ring {
     ///
     /// # Safety
     ///
-    /// Each piece's place lies within a lease, and within a device buffer at `device` that an open
+    /// Each piece's offsets lie within a lease, and within a device buffer at `device` that an open
     /// submission on `stream` has taken for this direction.
     pub(super) unsafe fn run<P: Send>(
         self,
         direction: Direction,
         device: u64,
         stream: &Arc<CudaStream>,
-        mut pieces: impl Iterator<Item = (Place, P)>,
+        mut pieces: impl Iterator<Item = (Offsets, P)>,
         work: impl Fn(P, &mut [u8]) -> Result<()> + Sync,
     ) -> Result<()> {
         // Queues the copy if this is its turn: before the work for `Down`, and after it for `Up`.
-        let copy = |turn, slot: Slot, place: &Place| match turn == direction {
-            false => Ok(slot),
-            true => flight::launch(slot.wait()?, stream, |launch| {
+        let copy = |turn, entry: RingLease, offsets: &Offsets| match turn == direction {
+            false => Ok(entry),
+            true => flight::launch(entry.wait()?, stream, |launch| {
                 let (host, device) =
-                    (launch.extent.0 + place.host.start, device + place.device as u64);
-                // SAFETY: `run` is given only places that lie within both a lease and the device
+                    (launch.extent.0 + offsets.host.start, device + offsets.device as u64);
+                // SAFETY: `run` is given only offsets that lie within both a lease and the device
                 // buffer, which a submission keeps in order. A lease is writable.
-                unsafe { launch.copy(direction, Rows::one(host, device, place.host.len())) }
+                unsafe { launch.copy(direction, Rows::one(host, device, offsets.host.len())) }
             })
-            .map(Slot::Flying)
+            .map(RingLease::InFlight)
             .map_err(Error::without_buffer),
         };
-        let job = |(slot, place, piece): (Slot, Place, P)| {
-            let mut lease = slot.wait()?;
-            work(piece, &mut lease).map(|()| (lease, place))
+        let job = |(entry, offsets, piece): (RingLease, Offsets, P)| {
+            let mut lease = entry.wait()?;
+            work(piece, &mut lease).map(|()| (lease, offsets))
         };
         thread::scope(|scope| {
             let mut workers = Workers::new(scope, self.workers, &job);
-            let mut slots: Vec<_> = self.leases.into_iter().map(Slot::Ready).collect();
+            let mut leases: Vec<_> = self.leases.into_iter().map(RingLease::Ready).collect();
             loop {
-                while !slots.is_empty()
-                    && let Some((place, piece)) = pieces.next()
+                while !leases.is_empty()
+                    && let Some((offsets, piece)) = pieces.next()
                 {
-                    let slot = copy(Direction::Down, slots.swap_remove(0), &place)?;
-                    workers.give((slot, place, piece));
+                    let entry = copy(Direction::Down, leases.swap_remove(0), &offsets)?;
+                    workers.give((entry, offsets, piece));
                 }
                 let Some(result) = workers.next_result() else {
-                    return slots.into_iter().try_for_each(|slot| slot.wait().map(drop));
+                    return leases.into_iter().try_for_each(|entry| entry.wait().map(drop));
                 };
-                let (lease, place) = result?;
-                slots.push(copy(Direction::Up, Slot::Ready(lease), &place)?);
+                let (lease, offsets) = result?;
+                leases.push(copy(Direction::Up, RingLease::Ready(lease), &offsets)?);
             }
         })
     }

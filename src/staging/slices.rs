@@ -5,7 +5,7 @@ use std::sync::Arc;
 use bytemuck::Pod;
 use cudarc::driver::{CudaStream, DevicePtr, DevicePtrMut};
 
-use super::ring::{Place, Ring};
+use super::ring::{Offsets, Ring};
 use crate::{
     Error, MIB, Pool, Result,
     driver::copy::Direction,
@@ -15,8 +15,8 @@ use crate::{
 /// Below this, starting threads costs more than they gain over the driver's own staging.
 const DIRECT: usize = 16 * MIB;
 
-fn place(index: usize, piece: usize, len: usize) -> Place {
-    Place { host: 0..len, device: index * piece }
+fn offsets(index: usize, piece: usize, len: usize) -> Offsets {
+    Offsets { host: 0..len, device: index * piece }
 }
 
 impl Pool {
@@ -40,7 +40,7 @@ impl Pool {
         let (device, ring) = (submission.write(dst)?, Ring::new(self, size_of_val(src))?);
         let (bytes, size): (&[u8], _) = (bytemuck::cast_slice(src), ring.piece);
         let pieces =
-            bytes.chunks(size).enumerate().map(|(i, piece)| (place(i, size, piece.len()), piece));
+            bytes.chunks(size).enumerate().map(|(i, piece)| (offsets(i, size, piece.len()), piece));
         let fill = |piece: &[u8], lease: &mut [u8]| {
             lease[..piece.len()].copy_from_slice(piece);
             Ok(())
@@ -67,7 +67,7 @@ impl Pool {
         let pieces = bytes
             .chunks_mut(size)
             .enumerate()
-            .map(|(i, piece)| (place(i, size, piece.len()), piece));
+            .map(|(i, piece)| (offsets(i, size, piece.len()), piece));
         let empty = |piece: &mut [u8], lease: &mut [u8]| {
             piece.copy_from_slice(&lease[..piece.len()]);
             Ok(())

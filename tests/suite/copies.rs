@@ -22,7 +22,7 @@ fn second_context() -> Arc<CudaContext> {
     }
 }
 
-tests! {
+tests!(
     #[needs(Driver)]
     fn a_copy_is_done_only_when_its_stream_has_run_it() {
         let (pool, stream) = setup(MIB);
@@ -81,9 +81,19 @@ tests! {
     fn empty_leases_copy_nothing() {
         let (pool, stream) = setup(MIB);
         let mut slice = stream.null::<u8>().unwrap();
-        assert!(pool.lease::<u8>(0).unwrap().upload(&mut slice, &stream).unwrap().wait().unwrap().is_empty());
+        assert!(
+            pool.lease::<u8>(0)
+                .unwrap()
+                .upload(&mut slice, &stream)
+                .unwrap()
+                .wait()
+                .unwrap()
+                .is_empty()
+        );
         drop(pool.download(&slice, &stream).unwrap());
-        let nothing = |loan: Loan<u8>| if (loan.device, loan.len) == (0, 0) { Ok(()) } else { Err("it is not empty".into()) };
+        let nothing = |loan: Loan<u8>| {
+            if (loan.device, loan.len) == (0, 0) { Ok(()) } else { Err("it is not empty".into()) }
+        };
         // SAFETY: the work queues nothing.
         unsafe { pool.lease::<u8>(0).unwrap().lend(&stream, nothing) }.unwrap();
         assert_eq!(pool.stats().free, MIB);
@@ -93,7 +103,10 @@ tests! {
     fn a_short_device_buffer_is_refused_and_the_lease_comes_back() {
         let (pool, stream) = setup(MIB);
         let mut slice = zeros(&stream, 99);
-        let mut error = refused!(filled(&pool, 7, 100).upload(&mut slice, &stream), Error::TooShort { len: 99, needed: 100, .. });
+        let mut error = refused!(
+            filled(&pool, 7, 100).upload(&mut slice, &stream),
+            Error::TooShort { len: 99, needed: 100, .. }
+        );
         assert_says(&error, &["device buffer", "99", "100"]);
         assert!(error.take_buffer::<Lease<u16>>().is_none());
         let lease: Lease<u8> = error.take_buffer().unwrap();
@@ -107,8 +120,14 @@ tests! {
         let (pool, stream) = setup(MIB);
         let other = second_context();
         let (foreign, mut slice) = (other.new_stream().unwrap(), zeros(&stream, 100));
-        let mut error = refused!(filled(&pool, 7, 100).upload(&mut slice, &foreign), Error::WrongContext { memory_device: 0, .. });
-        refused!(device_pool(stream.context(), MIB).lease::<u8>(1, &foreign), Error::WrongContext { .. });
+        let mut error = refused!(
+            filled(&pool, 7, 100).upload(&mut slice, &foreign),
+            Error::WrongContext { memory_device: 0, .. }
+        );
+        refused!(
+            device_pool(stream.context(), MIB).lease::<u8>(1, &foreign),
+            Error::WrongContext { .. }
+        );
 
         // The host pool itself feeds any context.
         let mut theirs = zeros(&foreign, 100);
@@ -119,13 +138,18 @@ tests! {
     #[needs(Driver)]
     fn a_capturing_stream_is_refused_and_its_capture_survives() {
         let stream = untracked_context().new_stream().unwrap();
-        let (pool, other) = (Pool::builder().limit(2 * MIB).build(stream.context()).unwrap(), another(&stream));
+        let (pool, other) =
+            (Pool::builder().limit(2 * MIB).build(stream.context()).unwrap(), another(&stream));
         let mut slice = on_device(&stream, &[1_u8; 100]);
         let earlier = pool.download(&slice, &stream).unwrap();
         begin_capture(&stream);
         stream.memset_zeros(&mut slice).unwrap();
-        let mut error = refused!(filled(&pool, 7, 100).upload(&mut slice, &stream), Error::Capturing { .. });
-        refused!(error.take_buffer::<Lease<u8>>().unwrap().upload(&mut slice, &other), Error::Capturing { .. });
+        let mut error =
+            refused!(filled(&pool, 7, 100).upload(&mut slice, &stream), Error::Capturing { .. });
+        refused!(
+            error.take_buffer::<Lease<u8>>().unwrap().upload(&mut slice, &other),
+            Error::Capturing { .. }
+        );
         refused!(pool.download(&slice, &stream), Error::Capturing { .. });
         refused!(earlier.make_wait(&stream), Error::Capturing { .. });
         assert_all(&earlier.wait().unwrap(), 1);
@@ -138,7 +162,10 @@ tests! {
         let (pool, stream) = setup(MIB);
         let (mut slice, other) = (zeros(&stream, 100), another(&stream));
         stream.context().record_err(sys::CUresult::CUDA_ERROR_INVALID_VALUE.result());
-        let mut error = refused!(filled(&pool, 7, 100).upload(&mut slice, &other), Error::Driver { code: 1, .. });
+        let mut error = refused!(
+            filled(&pool, 7, 100).upload(&mut slice, &other),
+            Error::Driver { code: 1, .. }
+        );
         assert_all(&read(&stream, &slice), 0);
         drop(error.take_buffer::<Lease<u8>>().unwrap().upload(&mut slice, &other).unwrap());
         assert_all(&read(&stream, &slice), 7);
@@ -148,13 +175,23 @@ tests! {
     fn a_range_is_copied_and_checked() {
         let (pool, stream) = setup(MIB);
         let mut slice = on_device(&stream, &[9_u32; 4]);
-        let lease = counting(&pool, 10).upload_range(5..=7, &mut slice, &stream).unwrap().wait().unwrap();
+        let lease =
+            counting(&pool, 10).upload_range(5..=7, &mut slice, &stream).unwrap().wait().unwrap();
         let lease = lease.download_range(..4, &slice, &stream).unwrap().wait().unwrap();
         assert_eq!(*lease, [5, 6, 7, 9, 4, 5, 6, 7, 8, 9]);
-        assert_says(&refused!(lease.upload_range(8..11, &mut slice, &stream), Error::Invalid { .. }), &["8..11", "10"]);
-        refused!(counting(&pool, 10).upload_range(..=usize::MAX, &mut slice, &stream), Error::Invalid { .. });
+        assert_says(
+            &refused!(lease.upload_range(8..11, &mut slice, &stream), Error::Invalid { .. }),
+            &["8..11", "10"],
+        );
+        refused!(
+            counting(&pool, 10).upload_range(..=usize::MAX, &mut slice, &stream),
+            Error::Invalid { .. }
+        );
         let backwards = (std::ops::Bound::Excluded(3), std::ops::Bound::Excluded(3));
-        refused!(counting(&pool, 10).upload_range(backwards, &mut slice, &stream), Error::Invalid { .. });
+        refused!(
+            counting(&pool, 10).upload_range(backwards, &mut slice, &stream),
+            Error::Invalid { .. }
+        );
     }
 
     #[needs(Driver)]
@@ -162,13 +199,21 @@ tests! {
         let stream = untracked_context().new_stream().unwrap();
         let pool = Pool::builder().limit(2 * MIB).build(stream.context()).unwrap();
         let mut layers: Vec<_> = (0..64).map(|_| on_device(&stream, &[0_u32; 12])).collect();
-        let range = |layer: usize| CopyRange { host: 4 * layer..4 * layer + 4, buffer: 63 - layer, offset: 8 };
+        let range = |layer: usize| CopyRange {
+            host: 4 * layer..4 * layer + 4,
+            buffer: 63 - layer,
+            offset: 8,
+        };
         let ranges: Vec<_> = (0..64).map(range).collect();
         let records = on_stand_in().then(|| sim("calls cuEventRecord"));
         drop(counting(&pool, 256).upload_ranges(&ranges, &mut layers, &stream).unwrap());
         assert!(records.is_none_or(|before| sim("calls cuEventRecord") == before + 1));
         assert_eq!(read(&stream, &layers[62]), [0, 0, 0, 0, 0, 0, 0, 0, 4, 5, 6, 7]);
-        let back = pool.lease_zeroed::<u32>(256).unwrap().download_ranges(&ranges, &layers, &stream).unwrap();
+        let back = pool
+            .lease_zeroed::<u32>(256)
+            .unwrap()
+            .download_ranges(&ranges, &layers, &stream)
+            .unwrap();
         assert_eq!(*back.wait().unwrap(), *counting(&pool, 256));
     }
 
@@ -177,8 +222,11 @@ tests! {
         let (pool, stream) = setup(MIB);
         let mut slice = on_device(&stream, &[9_u32; 4]);
         let range = |host, buffer, offset| CopyRange { host, buffer, offset };
-        for bad in [range(0..1, 1, 0), range(0..2, 0, 3), range(9..11, 0, 0), range(0..1, 0, usize::MAX)] {
-            let copy = counting(&pool, 10).upload_ranges(&[range(0..4, 0, 0), bad], [&mut slice], &stream);
+        for bad in
+            [range(0..1, 1, 0), range(0..2, 0, 3), range(9..11, 0, 0), range(0..1, 0, usize::MAX)]
+        {
+            let copy =
+                counting(&pool, 10).upload_ranges(&[range(0..4, 0, 0), bad], [&mut slice], &stream);
             let mut error = refused!(copy, Error::Invalid { .. } | Error::TooShort { .. });
             assert!(error.take_buffer::<Lease<u32>>().is_some());
         }
@@ -193,12 +241,22 @@ tests! {
         let ranges = [range(0..4, 0), range(0..3, 1), range(0..4, 1)];
         let up = counting(&pool, 10).upload_ranges(&ranges, &mut slices, &stream);
         for copy in [up, counting(&pool, 10).download_ranges(&ranges, &slices, &stream)] {
-            let error = refused!(copy, Error::TooShort { range: Some(2), device_buffer: Some(1), len: 4, needed: 5, .. });
+            let error = refused!(
+                copy,
+                Error::TooShort { range: Some(2), device_buffer: Some(1), len: 4, needed: 5, .. }
+            );
             assert_says(&error, &["device buffer 1 has 4", "range 2 needs 5"]);
         }
-        let copy = counting(&pool, 10).upload_ranges(&[range(0..1, 0), range(9..11, 0)], &mut slices, &stream);
+        let copy = counting(&pool, 10).upload_ranges(
+            &[range(0..1, 0), range(9..11, 0)],
+            &mut slices,
+            &stream,
+        );
         assert_says(&refused!(copy, Error::Invalid { .. }), &["range 1", "host buffer", "9..11"]);
-        refused!(counting(&pool, 10).upload(&mut slices[0], &stream), Error::TooShort { range: None, device_buffer: None, .. });
+        refused!(
+            counting(&pool, 10).upload(&mut slices[0], &stream),
+            Error::TooShort { range: None, device_buffer: None, .. }
+        );
     }
 
     #[needs(Driver)]
@@ -209,12 +267,19 @@ tests! {
         let tile = Pitched::new(2, 3).host(8, 5).device(1, 3);
         drop(counting(&pool, 20).upload_pitched(tile, &mut slice, &stream).unwrap());
         assert_eq!(read(&stream, &slice), [99, 8, 9, 99, 13, 14, 99, 18, 19]);
-        let packed = pool.lease::<u32>(6).unwrap().download_pitched(Pitched::new(2, 3).device(1, 3), &slice, &stream);
+        let packed = pool.lease::<u32>(6).unwrap().download_pitched(
+            Pitched::new(2, 3).device(1, 3),
+            &slice,
+            &stream,
+        );
         assert_eq!(*packed.unwrap().wait().unwrap(), [8, 9, 13, 14, 18, 19]);
 
         let mut upload = |shape| counting(&pool, 20).upload_pitched(shape, &mut slice, &stream);
         refused!(upload(tile.host(9, 5)), Error::TooShort { side: "host buffer", needed: 21, .. });
-        refused!(upload(tile.device(2, 3)), Error::TooShort { side: "device buffer", needed: 10, .. });
+        refused!(
+            upload(tile.device(2, 3)),
+            Error::TooShort { side: "device buffer", needed: 10, .. }
+        );
         refused!(upload(tile.host(0, usize::MAX)), Error::TooShort { .. });
         refused!(upload(tile.device(0, 1)), Error::Invalid { .. });
         upload(Pitched::new(usize::MAX, 0)).unwrap();
@@ -235,10 +300,16 @@ tests! {
                 Ok(())
             };
             // SAFETY: the kernel is queued on this stream, and stays within the lease.
-            assert_eq!(*unsafe { lease.lend(&stream, work) }.unwrap().wait().unwrap(), [3.0, 5.0, 7.0]);
+            assert_eq!(
+                *unsafe { lease.lend(&stream, work) }.unwrap().wait().unwrap(),
+                [3.0, 5.0, 7.0]
+            );
         }
         // SAFETY: the work is never run.
-        refused!(unsafe { filled(&unpinned(MIB), 1, 1).lend(&stream, |_| unreachable!()) }, Error::Unsupported { .. });
+        refused!(
+            unsafe { filled(&unpinned(MIB), 1, 1).lend(&stream, |_| unreachable!()) },
+            Error::Unsupported { .. }
+        );
     }
 
     #[needs(Driver)]
@@ -246,12 +317,15 @@ tests! {
         let (pool, stream) = setup(2 * MIB);
         let gate = Gate::shut(&stream);
         // SAFETY: the work queues nothing.
-        let lend = |work: fn(Loan<u8>) -> WorkResult| unsafe { filled(&pool, 1, MIB).lend(&stream, work) };
+        let lend =
+            |work: fn(Loan<u8>) -> WorkResult| unsafe { filled(&pool, 1, MIB).lend(&stream, work) };
         assert_says(&refused!(lend(|_| Err("no luck".into())), Error::Work { .. }), &["no luck"]);
         let quiet_panic = |_| std::panic::resume_unwind(Box::new(()));
-        assert!(std::panic::catch_unwind(std::panic::AssertUnwindSafe(|| lend(quiet_panic))).is_err());
+        assert!(
+            std::panic::catch_unwind(std::panic::AssertUnwindSafe(|| lend(quiet_panic))).is_err()
+        );
         assert_eq!(pool.stats().in_flight, 2 * MIB);
         gate.open();
         assert_eq!(pool.lease::<u8>(2 * MIB).unwrap().len(), 2 * MIB);
     }
-}
+);

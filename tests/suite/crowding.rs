@@ -101,7 +101,7 @@ fn split_reserve(builder: Builder) -> (Pool, Lease<u8>) {
     (pool, middle)
 }
 
-tests! {
+tests!(
     #[needs(Driver)]
     fn small_leases_do_not_keep_a_waiter_from_trading_their_chunk() {
         for (reserve, large) in [(32, 33), (0, 60), (16, 64)] {
@@ -154,7 +154,12 @@ tests! {
     fn a_request_that_keeps_timing_out_refuses_no_one_else() {
         for pool in AnyPool::all(64 * MIB, 64 * MIB) {
             let _held = pool.lease(40 * MIB).unwrap();
-            let retry = || _ = refused!(pool.within(32 * MIB, Duration::from_millis(20)), Error::Timeout { .. });
+            let retry = || {
+                _ = refused!(
+                    pool.within(32 * MIB, Duration::from_millis(20)),
+                    Error::Timeout { .. }
+                )
+            };
             beside(1, retry, || {
                 while pool.stats().refusals < 3 {
                     drop([5 * MIB, 9 * MIB].map(|len| pool.lease(len).unwrap()));
@@ -180,10 +185,12 @@ tests! {
 
     #[needs(Driver)]
     fn a_dropped_small_lease_splits_nothing() {
-        for (small, parts) in [(4 * KIB, 2), (100, 4), (300 * KIB, 2), (3 * MIB, 16), (20 * MIB, 1)] {
+        for (small, parts) in [(4 * KIB, 2), (100, 4), (300 * KIB, 2), (3 * MIB, 16), (20 * MIB, 1)]
+        {
             for pool in AnyPool::all(64 * MIB, 64 * MIB) {
                 drop(pool.lease(small).unwrap());
-                let held: Result<Vec<_>> = (0..parts).map(|_| pool.try_lease(64 * MIB / parts)).collect();
+                let held: Result<Vec<_>> =
+                    (0..parts).map(|_| pool.try_lease(64 * MIB / parts)).collect();
                 assert_eq!(held.unwrap().len(), parts);
             }
         }
@@ -225,7 +232,10 @@ tests! {
             }
         }
         let pool = unpinned(1_000_000_000);
-        assert_eq!(pool.lease::<u8>(pool.stats().limit).unwrap().len(), 1_000_000_000 / 4096 * 4096);
+        assert_eq!(
+            pool.lease::<u8>(pool.stats().limit).unwrap().len(),
+            1_000_000_000 / 4096 * 4096
+        );
     }
 
     #[needs(StandIn)]
@@ -254,15 +264,27 @@ tests! {
         let (pool, stream) = setup(2 * MIB);
         let (device, mut slice) = (device_pool(stream.context(), 2 * MIB), zeros(&stream, MIB));
         let _all = device.lease::<u8>(2 * MIB, &stream).unwrap();
-        let error = refused!(device.lease::<u8>(1, &stream), Error::Exhausted { pool: PoolKind::Device(0), .. });
+        let error = refused!(
+            device.lease::<u8>(1, &stream),
+            Error::Exhausted { pool: PoolKind::Device(0), .. }
+        );
         assert_says(&error, &["device pool of GPU 0"]);
 
-        let (_held, evicted, gate) = (filled(&pool, 1, MIB), filled(&pool, 2, MIB), Gate::shut(&stream));
-        refused!(pool.try_lease::<u8>(MIB), Error::Exhausted { cause: Shortage::Full, in_flight: 0, .. });
+        let (_held, evicted, gate) =
+            (filled(&pool, 1, MIB), filled(&pool, 2, MIB), Gate::shut(&stream));
+        refused!(
+            pool.try_lease::<u8>(MIB),
+            Error::Exhausted { cause: Shortage::Full, in_flight: 0, .. }
+        );
         drop(evicted.upload(&mut slice, &stream).unwrap());
         let error = refused!(
             pool.try_lease::<u8>(MIB),
-            Error::Exhausted { pool: PoolKind::Host, cause: Shortage::InFlight, in_flight: MIB, .. }
+            Error::Exhausted {
+                pool: PoolKind::Host,
+                cause: Shortage::InFlight,
+                in_flight: MIB,
+                ..
+            }
         );
         assert_says(&error, &["host pool", "in flight"]);
         refused!(pool.try_lease::<u8>(2 * MIB), Error::Exhausted { cause: Shortage::Full, .. });
@@ -281,7 +303,8 @@ tests! {
         }
         for panics in [false, true] {
             let pool = unpinned(64 * MIB);
-            let (held, waker) = (pool.lease::<u8>(64 * MIB).unwrap(), Arc::new(Rude(pool.clone(), panics)).into());
+            let (held, waker) =
+                (pool.lease::<u8>(64 * MIB).unwrap(), Arc::new(Rude(pool.clone(), panics)).into());
             let mut first = Box::pin(pool.lease_async::<u8>(MIB));
             assert!(first.as_mut().poll(&mut std::task::Context::from_waker(&waker)).is_pending());
             drop((held, first));
@@ -292,4 +315,4 @@ tests! {
             drop(pool.lease_timeout::<u8>(40 * MIB, LONG).unwrap());
         }
     }
-}
+);

@@ -33,7 +33,7 @@ fn default_pool(context: &CudaContext) -> [u64; 2] {
     values
 }
 
-tests! {
+tests!(
     #[needs(Driver)]
     fn leases_are_filled_copied_viewed_and_read_back() {
         let (device, stream) = setup_device(MIB);
@@ -57,10 +57,16 @@ tests! {
     #[needs(Driver)]
     fn empty_leases_take_no_memory() {
         let (device, stream) = setup_device(MIB);
-        assert_eq!(device.lease_zeroed::<f32>(0, &stream).unwrap().to_vec(&stream).unwrap().len(), 0);
+        assert_eq!(
+            device.lease_zeroed::<f32>(0, &stream).unwrap().to_vec(&stream).unwrap().len(),
+            0
+        );
         assert!(device.upload(unpinned(MIB).lease::<u8>(0).unwrap(), &stream).unwrap().is_empty());
-        let calls = || on_stand_in().then(|| sim("calls cuMemsetD8Async") + sim("calls cuMemcpyDtoDAsync_v2"));
-        let (before, [mut to, from]) = (calls(), [(); 2].map(|()| device.lease::<u8>(0, &stream).unwrap()));
+        let calls = || {
+            on_stand_in().then(|| sim("calls cuMemsetD8Async") + sim("calls cuMemcpyDtoDAsync_v2"))
+        };
+        let (before, [mut to, from]) =
+            (calls(), [(); 2].map(|()| device.lease::<u8>(0, &stream).unwrap()));
         to.fill_bytes(1, &stream).and_then(|()| to.copy_from(&from, &stream)).unwrap();
         assert_eq!(calls(), before, "the driver was given a null address");
         assert_eq!(block_on(device.lease_async::<()>(4, &stream)).unwrap().len(), 4);
@@ -71,9 +77,21 @@ tests! {
     fn cublas_takes_leases_from_other_streams() {
         let context = untracked_context();
         let (device, stream) = (device_pool(&context, 8 * MIB), context.new_stream().unwrap());
-        let (pool, compute) = (Pool::builder().limit(2 * MIB).build(&context).unwrap(), another(&stream));
+        let (pool, compute) =
+            (Pool::builder().limit(2 * MIB).build(&context).unwrap(), another(&stream));
         let blas = CudaBlas::new(Arc::clone(&compute)).unwrap();
-        let config = GemmConfig { transa: CUBLAS_OP_N, transb: CUBLAS_OP_N, m: 2, n: 2, k: 2, alpha: 1.0_f32, lda: 2, ldb: 2, beta: 0.0, ldc: 2 };
+        let config = GemmConfig {
+            transa: CUBLAS_OP_N,
+            transb: CUBLAS_OP_N,
+            m: 2,
+            n: 2,
+            k: 2,
+            alpha: 1.0_f32,
+            lda: 2,
+            ldb: 2,
+            beta: 0.0,
+            ldc: 2,
+        };
         let mut product = device.lease::<f32>(4, &stream).unwrap();
         let warm = device.lease_zeroed::<f32>(4, &stream).unwrap();
         // SAFETY: all three are 2 x 2. The first product loads the kernel, which waits for the GPU.
@@ -121,12 +139,21 @@ tests! {
     #[needs(Driver)]
     fn at_the_limit_the_caller_gets_numbers_and_leases_stay_valid() {
         let (device, stream) = setup_device(8 * MIB);
-        refused!(device.try_lease::<u8>(1, &stream), Error::Exhausted { cause: Shortage::NotReserved, .. });
+        refused!(
+            device.try_lease::<u8>(1, &stream),
+            Error::Exhausted { cause: Shortage::NotReserved, .. }
+        );
         let mut all = device.lease::<u8>(8 * MIB, &stream).unwrap();
         all.fill_bytes(3, &stream).unwrap();
         refused!(device.lease::<u64>(usize::MAX, &stream), Error::TooLarge { .. });
-        refused!(device.lease_timeout::<u8>(1, &stream, Duration::from_millis(10)), Error::Timeout { .. });
-        let mut error = refused!(device.upload(filled(&unpinned(MIB), 5, 9), &stream), Error::Exhausted { requested: 9, .. });
+        refused!(
+            device.lease_timeout::<u8>(1, &stream, Duration::from_millis(10)),
+            Error::Timeout { .. }
+        );
+        let mut error = refused!(
+            device.upload(filled(&unpinned(MIB), 5, 9), &stream),
+            Error::Exhausted { requested: 9, .. }
+        );
         assert_eq!(*error.take_buffer::<Lease<u8>>().unwrap(), [5; 9]);
         assert_all(&all.to_vec(&stream).unwrap(), 3);
 
@@ -135,7 +162,15 @@ tests! {
         assert!(poll_once(&mut waiter).is_pending());
         drop(all);
         drop(block_on(waiter).unwrap());
-        assert_eq!(device.class_stats().classes.iter().map(|row| (row.block_size, row.in_use, row.cached)).collect::<Vec<_>>(), [(MIB, 0, 1)]);
+        assert_eq!(
+            device
+                .class_stats()
+                .classes
+                .iter()
+                .map(|row| (row.block_size, row.in_use, row.cached))
+                .collect::<Vec<_>>(),
+            [(MIB, 0, 1)]
+        );
         assert_matches_walk(&device);
         assert_eq!(device.try_lease::<u8>(8 * MIB, &stream).unwrap().len(), 8 * MIB);
     }
@@ -143,7 +178,9 @@ tests! {
     #[needs(Driver)]
     fn trim_gives_memory_back_to_the_device() {
         let context = context();
-        let free = || if on_stand_in() { 16 * GIB - sim("device") } else { context.mem_get_info().unwrap().0 };
+        let free = || {
+            if on_stand_in() { 16 * GIB - sim("device") } else { context.mem_get_info().unwrap().0 }
+        };
         let device = DevicePool::builder().reserve(256 * MIB).build(&context).unwrap();
         drop(device.try_lease::<u8>(256 * MIB, &context.default_stream()).unwrap());
         let before = free();
@@ -158,7 +195,10 @@ tests! {
         drop(device.lease::<u8>(64 * MIB, &stream).unwrap());
         let error = refused!(device.lease::<u8>(1 << 40, &stream), Error::OutOfMemory { .. });
         assert_says(&error, &["device memory", "1099511627776"]);
-        assert_eq!((held.to_vec(&stream).unwrap(), device.stats().reserved), (vec![1, 2], 32 * MIB));
+        assert_eq!(
+            (held.to_vec(&stream).unwrap(), device.stats().reserved),
+            (vec![1, 2], 32 * MIB)
+        );
     }
 
     #[needs(StandIn)]
@@ -173,8 +213,12 @@ tests! {
     fn a_device_without_memory_pools_says_so_and_the_host_pool_works() {
         sim("attribute 115 0");
         let (pool, stream) = setup(MIB);
-        assert_says(&refused!(DevicePool::new(stream.context()), Error::Unsupported { .. }), &["memory pools"]);
-        let slice = filled(&pool, 4, 100).upload_to_slice(&stream).unwrap().into_slice(&stream).unwrap();
+        assert_says(
+            &refused!(DevicePool::new(stream.context()), Error::Unsupported { .. }),
+            &["memory pools"],
+        );
+        let slice =
+            filled(&pool, 4, 100).upload_to_slice(&stream).unwrap().into_slice(&stream).unwrap();
         assert_all(&read(&stream, &slice), 4);
     }
 
@@ -182,7 +226,8 @@ tests! {
     fn a_raw_address_finds_its_lease_and_its_work_is_followed() {
         let (device, stream) = setup_device(MIB);
         let other = another(&stream);
-        let mut error = refused!(device.lease::<u8>(0, &stream).unwrap().into_raw(), Error::Invalid { .. });
+        let mut error =
+            refused!(device.lease::<u8>(0, &stream).unwrap().into_raw(), Error::Invalid { .. });
         assert!(error.take_buffer::<DeviceLease<u8>>().is_some());
         let address = device.lease::<u32>(2, &stream).unwrap().into_raw().unwrap();
         let gate = Gate::shut(&stream);
@@ -230,4 +275,4 @@ tests! {
         assert_all(&read(&own, &pending.into_slice(&own).unwrap()), 2);
         own.context().check_err().unwrap();
     }
-}
+);

@@ -51,7 +51,7 @@ impl Rig {
     }
 }
 
-tests! {
+tests!(
     #[needs(Driver)]
     fn ordered_reuse_waits_for_a_reader_on_another_stream() {
         let rig = rig(1);
@@ -108,7 +108,8 @@ tests! {
         let rig = rig(2);
         let (kernel, back) = (kernel::scale_add(rig.a.context()).unwrap(), another(&rig.a));
         let gate = Gate::shut(&rig.a);
-        let input = rig.device.upload(rig.pool.lease_from_slice(&[1.0_f32, 2.0]).unwrap(), &rig.a).unwrap();
+        let input =
+            rig.device.upload(rig.pool.lease_from_slice(&[1.0_f32, 2.0]).unwrap(), &rig.a).unwrap();
         let mut output = rig.device.lease::<f32>(2, &rig.b).unwrap();
         {
             let (from, to) = (input.read_on(&rig.b).unwrap(), output.write_on(&rig.b).unwrap());
@@ -184,7 +185,11 @@ tests! {
     #[needs(Driver)]
     fn giving_back_a_chunk_that_a_stuck_stream_uses_holds_up_no_growth() {
         let (rig, idle) = (rig(1), Duration::from_millis(5));
-        let device = DevicePool::builder().limit(64 * MIB).release_idle_after(idle).build(rig.a.context()).unwrap();
+        let device = DevicePool::builder()
+            .limit(64 * MIB)
+            .release_idle_after(idle)
+            .build(rig.a.context())
+            .unwrap();
         let mut lease = device.lease::<u8>(8 * MIB, &rig.a).unwrap();
         let gate = Gate::shut(&rig.a);
         lease.fill_bytes(1, &rig.a).unwrap();
@@ -202,7 +207,10 @@ tests! {
     #[needs(Driver)]
     fn a_chunk_is_not_freed_under_its_work() {
         let context = untracked_context();
-        let (device, pool) = (device_pool(&context, 8 * MIB), Pool::builder().reserve(4 * MIB).build(&context).unwrap());
+        let (device, pool) = (
+            device_pool(&context, 8 * MIB),
+            Pool::builder().reserve(4 * MIB).build(&context).unwrap(),
+        );
         let (a, b) = (context.new_stream().unwrap(), context.new_stream().unwrap());
         let lease = device.lease_from_slice(&vec![1_u8; 4 * MIB], &a).unwrap();
         let gate = Gate::shut(&a);
@@ -274,10 +282,13 @@ tests! {
     #[needs(StandIn)]
     fn ordered_use_from_another_device_is_waited_for() {
         let rig = rig(1);
-        let (peer, mut lease) = (pinpool::context(1).unwrap().new_stream().unwrap(), rig.device.lease::<u8>(MIB, &rig.a).unwrap());
+        let (peer, mut lease) = (
+            pinpool::context(1).unwrap().new_stream().unwrap(),
+            rig.device.lease::<u8>(MIB, &rig.a).unwrap(),
+        );
         let gate = Gate::shut(&rig.a);
         lease.fill_bytes(1, &rig.a).unwrap();
         refused!(lease.read_on(&peer), Error::WrongContext { .. });
         gate.holds_back(|| drop(lease.device_ptr(&peer)));
     }
-}
+);

@@ -40,7 +40,7 @@ fn in_fork(_: impl FnOnce() -> bool) -> bool {
     unreachable!("the test needs Unix")
 }
 
-tests! {
+tests!(
     #[needs(Child)]
     fn child_without_a_gpu() {
         let error = refused!(pinpool::context(0), Error::NoDriver { .. } | Error::NoDevice { .. });
@@ -51,14 +51,20 @@ tests! {
 
     #[needs(StandIn)]
     fn no_driver_and_a_stub_are_clear_errors() {
-        let variables = [("SUITE_DRIVER", "none"), ("LD_LIBRARY_PATH", ""), ("CUDA_VISIBLE_DEVICES", ""), ("EXPECTED", "no CUDA d")];
+        let variables = [
+            ("SUITE_DRIVER", "none"),
+            ("LD_LIBRARY_PATH", ""),
+            ("CUDA_VISIBLE_DEVICES", ""),
+            ("EXPECTED", "no CUDA d"),
+        ];
         quiet_child("child_without_a_gpu", &variables);
         quiet_child("child_without_a_gpu", &[("SIM_CUDA_INIT", "34"), ("EXPECTED", "stub")]);
     }
 
     #[needs(Driver)]
     fn no_device_is_a_clear_error() {
-        let variables = [("SIM_CUDA_INIT", "100"), ("CUDA_VISIBLE_DEVICES", ""), ("EXPECTED", "sees 0")];
+        let variables =
+            [("SIM_CUDA_INIT", "100"), ("CUDA_VISIBLE_DEVICES", ""), ("EXPECTED", "sees 0")];
         let driver = if on_stand_in() { &[][..] } else { &[("SUITE_DRIVER", "none")] };
         quiet_child("child_without_a_gpu", &[&variables[..], driver].concat());
         refused!(pinpool::context(usize::MAX), Error::NoDevice { .. });
@@ -69,9 +75,14 @@ tests! {
         let context = context();
         let expandable = Pool::builder().source(Source::Expandable).build(&context);
         assert_says(&refused!(expandable, Error::Unsupported { .. }), &["12.2"]);
-        assert_says(&refused!(DevicePool::new(&context), Error::Unsupported { .. }), &["cuMemPoolCreate"]);
-        let tests = [crate::reuse::tests, crate::copies::tests].into_iter().flat_map(|tests| tests());
-        let wanted = |test: &Test| test.name.contains("per_thread") || test.name.contains("before_a_gate");
+        assert_says(
+            &refused!(DevicePool::new(&context), Error::Unsupported { .. }),
+            &["cuMemPoolCreate"],
+        );
+        let tests =
+            [crate::reuse::tests, crate::copies::tests].into_iter().flat_map(|tests| tests());
+        let wanted =
+            |test: &Test| test.name.contains("per_thread") || test.name.contains("before_a_gate");
         tests.filter(wanted).for_each(|test| (test.body)());
     }
 
@@ -88,7 +99,10 @@ tests! {
 
     #[needs(StandIn)]
     fn an_old_driver_works_and_says_what_it_lacks() {
-        without_symbols("child_on_an_old_driver", &["cuStreamGetId", "cuMemPoolCreate", "cuMemGetAllocationGranularity"]);
+        without_symbols(
+            "child_on_an_old_driver",
+            &["cuStreamGetId", "cuMemPoolCreate", "cuMemGetAllocationGranularity"],
+        );
         without_symbols("child_without_stream_ids", &["cuStreamGetId"]);
         without_symbols("child_on_a_library_that_is_no_driver", &["cuDeviceGet"]);
     }
@@ -96,7 +110,8 @@ tests! {
     #[needs(Child)]
     fn child_without_membarrier() {
         forbid_membarrier();
-        let tests = [crate::threads::tests, crate::waiting::tests].into_iter().flat_map(|tests| tests());
+        let tests =
+            [crate::threads::tests, crate::waiting::tests].into_iter().flat_map(|tests| tests());
         let wanted = |test: &Test| test.name.contains("thieves") || test.name.contains("wake_up");
         tests.filter(wanted).for_each(|test| (test.body)());
         let pool = unpinned(MIB);
@@ -111,7 +126,9 @@ tests! {
 
     #[needs(StandIn)]
     fn a_pool_on_another_device_leaves_device_0_and_each_threads_context_alone() {
-        for (source, bound) in [(Source::AllocHost, false), (Source::HugePages, true), (Source::Expandable, true)] {
+        for (source, bound) in
+            [(Source::AllocHost, false), (Source::HugePages, true), (Source::Expandable, true)]
+        {
             let (zero, one) = (context(), pinpool::context(1).unwrap());
             let stream = one.new_stream().unwrap();
             let thread = thread::spawn(move || {
@@ -121,7 +138,9 @@ tests! {
                 let (before, touched) = (current_context(), sim("touched 0"));
                 let pool = Pool::builder().limit(8 * MIB).source(source).build(&one).unwrap();
                 let device = device_pool(&one, 8 * MIB);
-                let uploaded = device.upload(pool.lease_timeout::<u8>(100, FOREVER).unwrap(), &stream).unwrap();
+                let uploaded = device
+                    .upload(pool.lease_timeout::<u8>(100, FOREVER).unwrap(), &stream)
+                    .unwrap();
                 let copy = pool.download(&uploaded, &stream).unwrap();
                 drop(block_on(pool.download(&uploaded, &stream).unwrap()).unwrap());
                 drop(filled(&pool, 1, 100).upload_to_slice(&stream).unwrap());
@@ -141,8 +160,12 @@ tests! {
         let (device, mut slice) = (device_pool(stream.context(), MIB), zeros(&stream, 100));
         thread::scope(|scope| {
             scope.spawn(|| {
-                let lease = filled(&pool, 1, 100).upload(&mut slice, &stream).unwrap().wait().unwrap();
-                assert_eq!(device.upload(lease, &stream).unwrap().to_vec(&stream).unwrap(), [1; 100]);
+                let lease =
+                    filled(&pool, 1, 100).upload(&mut slice, &stream).unwrap().wait().unwrap();
+                assert_eq!(
+                    device.upload(lease, &stream).unwrap().to_vec(&stream).unwrap(),
+                    [1; 100]
+                );
                 drop((pool, device));
                 assert_eq!(current_context(), 0);
             });
@@ -152,12 +175,20 @@ tests! {
     #[needs(StandIn)]
     fn one_host_pool_feeds_two_devices() {
         for source in [Source::AllocHost, Source::HugePages, Source::Expandable] {
-            let streams = [context(), pinpool::context(1).unwrap()].map(|context| context.new_stream().unwrap());
-            let pool = Pool::builder().limit(16 * MIB).source(source).build(streams[0].context()).unwrap();
+            let streams = [context(), pinpool::context(1).unwrap()]
+                .map(|context| context.new_stream().unwrap());
+            let pool =
+                Pool::builder().limit(16 * MIB).source(source).build(streams[0].context()).unwrap();
             let mut held = Vec::new();
             for (byte, stream) in (0..6).zip(streams.iter().cycle()) {
                 let mut slice = zeros(stream, 2 * MIB);
-                held.push(filled(&pool, byte, 2 * MIB).upload(&mut slice, stream).unwrap().wait().unwrap());
+                held.push(
+                    filled(&pool, byte, 2 * MIB)
+                        .upload(&mut slice, stream)
+                        .unwrap()
+                        .wait()
+                        .unwrap(),
+                );
                 assert_all(&read(stream, &slice), byte);
             }
         }
@@ -169,12 +200,20 @@ tests! {
         for order in orders.filter(|order| (0..4).all(|index| order.contains(&index))) {
             // On the stand-in nothing else holds this context, so it is really destroyed.
             let context = if on_stand_in() { pinpool::context(1).unwrap() } else { context() };
-            let (stream, pool) = (context.new_stream().unwrap(), Pool::builder().limit(2 * MIB).build(&context).unwrap());
+            let (stream, pool) = (
+                context.new_stream().unwrap(),
+                Pool::builder().limit(2 * MIB).build(&context).unwrap(),
+            );
             let device = device_pool(&context, 2 * MIB);
-            let leases = (filled(&pool, 1, 100), device.upload(filled(&pool, 2, 100), &stream).unwrap());
+            let leases =
+                (filled(&pool, 1, 100), device.upload(filled(&pool, 2, 100), &stream).unwrap());
             let address = leases.0.as_ptr();
-            let mut owners: [Option<Box<dyn Send>>; 4] =
-                [Some(Box::new(context)), Some(Box::new(stream)), Some(Box::new((pool, device))), Some(Box::new(leases))];
+            let mut owners: [Option<Box<dyn Send>>; 4] = [
+                Some(Box::new(context)),
+                Some(Box::new(stream)),
+                Some(Box::new((pool, device))),
+                Some(Box::new(leases)),
+            ];
             order.into_iter().for_each(|index| owners[index] = None);
             assert_eq!(pointer_info(&self::context(), address).unwrap().kind, MemoryKind::Pageable);
         }
@@ -185,11 +224,15 @@ tests! {
         static POOL: OnceLock<Pool> = OnceLock::new();
         #[cfg(unix)]
         // SAFETY: this only sets a timer, which turns a start or an exit that hangs into a failure.
-        unsafe { libc::alarm(60) };
+        unsafe {
+            libc::alarm(60)
+        };
         let stream = context().new_stream().unwrap();
-        let pool = POOL.get_or_init(|| Pool::builder().limit(8 * MIB).build(stream.context()).unwrap());
+        let pool =
+            POOL.get_or_init(|| Pool::builder().limit(8 * MIB).build(stream.context()).unwrap());
         let mut slice = zeros(&stream, MIB);
-        let mut upload = || pool.lease_timeout::<u8>(MIB, FOREVER).unwrap().upload(&mut slice, &stream).unwrap();
+        let mut upload =
+            || pool.lease_timeout::<u8>(MIB, FOREVER).unwrap().upload(&mut slice, &stream).unwrap();
         (0..20).for_each(|_| drop(upload()));
         let mut awaited = upload();
         _ = poll_once(&mut awaited);
@@ -199,7 +242,12 @@ tests! {
     #[needs(Driver)]
     fn a_hundred_processes_exit_with_copies_in_flight() {
         // A context with the suite's 32 queues takes over a second to start.
-        let run = |_| quiet_child("child_exits_with_copies_in_flight", &[("CUDA_DEVICE_MAX_CONNECTIONS", "1")]);
+        let run = |_| {
+            quiet_child(
+                "child_exits_with_copies_in_flight",
+                &[("CUDA_DEVICE_MAX_CONNECTIONS", "1")],
+            )
+        };
         on_threads(4, |_| (0..25).for_each(run));
     }
 
@@ -212,15 +260,23 @@ tests! {
             for _ in 0..8 {
                 scope.spawn(|| {
                     while !stop.load(SeqCst) {
-                        drop((pool.lease::<u8>(300 * KIB), pool.lease::<u8>(200 * KIB), pool.stats()));
+                        drop((
+                            pool.lease::<u8>(300 * KIB),
+                            pool.lease::<u8>(200 * KIB),
+                            pool.stats(),
+                        ));
                         thread::yield_now();
                     }
                 });
             }
             let survived = (0..20).all(|_| {
                 drop(filled(&pool, 0, 100));
-                let (lease, copy) = (filled(&pool, 7, KIB), filled(&pool, 1, 100).upload(&mut slice, &stream).unwrap());
-                let mut owned = Some((lease, copy, device.lease::<u8>(100, &stream).unwrap(), pool.clone()));
+                let (lease, copy) = (
+                    filled(&pool, 7, KIB),
+                    filled(&pool, 1, 100).upload(&mut slice, &stream).unwrap(),
+                );
+                let mut owned =
+                    Some((lease, copy, device.lease::<u8>(100, &stream).unwrap(), pool.clone()));
                 let forked = |error| matches!(error, Some(Error::Forked { .. }));
                 let fine = in_fork(|| {
                     let (lease, copy, on_device, clone) = owned.take().unwrap();
@@ -268,7 +324,8 @@ tests! {
         thread::scope(|scope| {
             scope.spawn(|| {
                 for source in [Source::AllocHost, Source::HugePages, Source::Expandable] {
-                    let pool = Pool::builder().limit(16 * MIB).source(source).build(&context).unwrap();
+                    let pool =
+                        Pool::builder().limit(16 * MIB).source(source).build(&context).unwrap();
                     let device = device_pool(&context, 8 * MIB);
                     let copy = filled(&pool, 1, MIB).upload(&mut slice, &stream).unwrap();
                     copy.is_done().unwrap();
@@ -278,10 +335,12 @@ tests! {
                     pool.upload_slice(&[2_u8; 100], &mut slice, &stream).unwrap();
                     assert!(pool.trim().unwrap() > 0 && device.trim().unwrap() > 0);
                 }
-                drop(Registered::new(&context, vec![0_u8; 100], RegisterFlags::DEVICE_MAP).unwrap());
+                drop(
+                    Registered::new(&context, vec![0_u8; 100], RegisterFlags::DEVICE_MAP).unwrap(),
+                );
             });
         });
         end_capture(&captured).launch().unwrap();
         assert_all(&read(&captured, &target), 0);
     }
-}
+);

@@ -62,10 +62,12 @@ fn fail_at_every_call(source: Source, times: usize) {
     }
 }
 
-tests! {
+tests!(
     #[needs(StandIn)]
     fn every_call_failing_from_the_nth_on_neither_panics_nor_hangs() {
-        [Source::AllocHost, Source::Expandable].into_iter().for_each(|source| fail_at_every_call(source, usize::MAX / 4));
+        [Source::AllocHost, Source::Expandable]
+            .into_iter()
+            .for_each(|source| fail_at_every_call(source, usize::MAX / 4));
     }
 
     #[needs(StandIn)]
@@ -84,7 +86,8 @@ tests! {
         let mut waiter = Box::pin(pool.lease_async::<u8>(MIB));
         assert!(poll_once(&mut waiter).is_pending());
         fail("cuEventRecord", ILLEGAL_ADDRESS, 0, 1);
-        let mut error = refused!(lease.upload(&mut slice, &stream), Error::Lost { call: "cuEventRecord", .. });
+        let mut error =
+            refused!(lease.upload(&mut slice, &stream), Error::Lost { call: "cuEventRecord", .. });
         assert_says(&error, &["ILLEGAL_ADDRESS", "700"]);
         assert!(error.take_buffer::<Lease<u8>>().is_none());
         assert!(matches!(poll_once(&mut waiter), Poll::Ready(Err(Error::Lost { .. }))));
@@ -95,7 +98,10 @@ tests! {
         drop((other, waiter));
         drop(filled(&pool, 2, MIB));
         let stats = pool.stats();
-        assert_eq!((stats.written_off, stats.in_flight, stats.leased, pool.trim().unwrap()), (MIB, MIB, 0, 0));
+        assert_eq!(
+            (stats.written_off, stats.in_flight, stats.leased, pool.trim().unwrap()),
+            (MIB, MIB, 0, 0)
+        );
         assert_says(&logs(|| drop(pool)), &["WARN", "leaks"]);
         assert_eq!(sim("host"), pinned);
         gate.open();
@@ -108,16 +114,22 @@ tests! {
         let (pool, stream) = setup(4 * MIB);
         let mut slice = zeros(&stream, MIB);
         let gate = Gate::shut(&stream);
-        let [polled, awaited, dropped] = [(); 3].map(|()| filled(&pool, 1, MIB).upload(&mut slice, &stream).unwrap());
+        let [polled, awaited, dropped] =
+            [(); 3].map(|()| filled(&pool, 1, MIB).upload(&mut slice, &stream).unwrap());
         let shared = filled(&pool, 1, MIB).into_shared();
         let shared_copy = shared.clone().upload(&mut slice, &stream).unwrap();
         drop(dropped);
         thread::scope(|scope| {
-            let waiters = [scope.spawn(|| block_on(awaited)), scope.spawn(|| pool.lease_timeout(MIB, FOREVER))];
+            let waiters = [
+                scope.spawn(|| block_on(awaited)),
+                scope.spawn(|| pool.lease_timeout(MIB, FOREVER)),
+            ];
             eventually("it queues", || pool.stats().waits == 1);
             fail("cuEventQuery", ILLEGAL_ADDRESS, 0, 1 << 40);
             refused!(polled.is_done(), Error::Lost { .. });
-            for result in waiters.map(|waiter| waiter.join().unwrap()).into_iter().chain([polled.wait()]) {
+            for result in
+                waiters.map(|waiter| waiter.join().unwrap()).into_iter().chain([polled.wait()])
+            {
                 refused!(result, Error::Lost { .. });
             }
         });
@@ -133,10 +145,14 @@ tests! {
         let mut slice = zeros(&stream, 100);
         let gate = Gate::shut(&stream);
         fail("cuMemcpyHtoDAsync_v2", 1, 0, 1);
-        let lease: Lease<u8> = refused!(filled(&pool, 1, 64).upload(&mut slice, &stream), Error::Driver { .. }).take_buffer().unwrap();
+        let lease: Lease<u8> =
+            refused!(filled(&pool, 1, 64).upload(&mut slice, &stream), Error::Driver { .. })
+                .take_buffer()
+                .unwrap();
         fail("cuMemcpyHtoDAsync_v2", 1, 1, 1);
         let ranges = [0..1, 1..2].map(|host| CopyRange { host, buffer: 0, offset: 0 });
-        let mut error = refused!(lease.upload_ranges(&ranges, [&mut slice], &stream), Error::Driver { .. });
+        let mut error =
+            refused!(lease.upload_ranges(&ranges, [&mut slice], &stream), Error::Driver { .. });
         assert!(error.take_buffer::<Lease<u8>>().is_none());
         assert_eq!((pool.stats().in_flight, pool.stats().written_off), (64, 0));
         gate.open();
@@ -149,7 +165,11 @@ tests! {
             sim(&format!("cap host {}", 256 * MIB));
             let mut held: Vec<_> = std::iter::from_fn(|| pool.lease::<u8>(3 * MIB).ok()).collect();
             assert_eq!(held.len(), 85);
-            for result in [pool.lease::<u8>(3 * MIB), pool.lease_timeout(3 * MIB, FOREVER), block_on(pool.lease_async(3 * MIB))] {
+            for result in [
+                pool.lease::<u8>(3 * MIB),
+                pool.lease_timeout(3 * MIB, FOREVER),
+                block_on(pool.lease_async(3 * MIB)),
+            ] {
                 let error = refused!(result, Error::OutOfMemory { .. });
                 assert_says(&error, &["pinning host memory", &pool.stats().reserved.to_string()]);
             }
@@ -163,14 +183,22 @@ tests! {
 
     #[needs(StandIn)]
     fn when_the_driver_refuses_to_pin_a_lease_waits_for_dropped_copies() {
-        let (pool, stream) = (Pool::builder().limit(GIB).reserve(2 * MIB).build(&context()).unwrap(), context().new_stream().unwrap());
+        let (pool, stream) = (
+            Pool::builder().limit(GIB).reserve(2 * MIB).build(&context()).unwrap(),
+            context().new_stream().unwrap(),
+        );
         let mut slice = zeros(&stream, 2 * MIB);
         sim("cap host 0");
         for timeout in [None, Some(FOREVER)] {
             let gate = Gate::shut(&stream);
             drop(filled(&pool, 1, 2 * MIB).upload(&mut slice, &stream).unwrap());
             refused!(pool.lease::<u8>(4 * MIB), Error::OutOfMemory { .. });
-            let lease = || timeout.map_or_else(|| pool.lease::<u8>(MIB), |timeout| pool.lease_timeout(MIB, timeout));
+            let lease = || {
+                timeout.map_or_else(
+                    || pool.lease::<u8>(MIB),
+                    |timeout| pool.lease_timeout(MIB, timeout),
+                )
+            };
             gate.holds_back(lease).unwrap();
         }
     }
@@ -180,9 +208,13 @@ tests! {
         allow_leaks();
         let (pool, _) = setup(2 * MIB);
         fail("cuMemFreeHost", ILLEGAL_ADDRESS, 0, 1);
-        let logged = logs(|| drop(refused!(pool.trim(), Error::Driver { call: "cuMemFreeHost", .. })));
+        let logged =
+            logs(|| drop(refused!(pool.trim(), Error::Driver { call: "cuMemFreeHost", .. })));
         assert_says(&logged, &["WARN", "could not give back"]);
-        assert_eq!((pool.stats().reserved, pool.stats().written_off, pool.stats().free), (2 * MIB, 2 * MIB, 0));
+        assert_eq!(
+            (pool.stats().reserved, pool.stats().written_off, pool.stats().free),
+            (2 * MIB, 2 * MIB, 0)
+        );
         refused!(pool.lease::<u8>(1), Error::Exhausted { .. });
     }
 
@@ -194,7 +226,10 @@ tests! {
         for through_cudarc in [true, false] {
             let device = device_pool(&context, MIB);
             let lease = device.lease::<u8>(MIB, &stream).unwrap();
-            let guards = (through_cudarc.then(|| lease.device_ptr(&stream)), (!through_cudarc).then(|| lease.read_on(&stream)));
+            let guards = (
+                through_cudarc.then(|| lease.device_ptr(&stream)),
+                (!through_cudarc).then(|| lease.read_on(&stream)),
+            );
             fail("cuEventRecord", ILLEGAL_ADDRESS, 0, 1);
             drop(guards);
             refused!(lease.read_on(&stream), Error::Driver { .. });
@@ -202,4 +237,4 @@ tests! {
             refused!(device.lease_timeout::<u8>(1, &stream, FOREVER), Error::Lost { .. });
         }
     }
-}
+);

@@ -46,7 +46,7 @@ impl Drop for Bomb {
     }
 }
 
-tests! {
+tests!(
     #[needs(Driver)]
     fn a_waker_that_panics_loses_only_its_own_task() {
         struct Panics;
@@ -71,7 +71,9 @@ tests! {
         a_later_task_is_woken_despite(Arc::clone(&blocks).into());
         blocks.0.wait();
         if cfg!(target_os = "linux") {
-            eventually("both threads end", || threads_named("pinpool-watcher") + threads_named("pinpool-standby") == 0);
+            eventually("both threads end", || {
+                threads_named("pinpool-watcher") + threads_named("pinpool-standby") == 0
+            });
         }
     }
 
@@ -81,7 +83,9 @@ tests! {
         let mut slice = zeros(&stream, MIB);
         let gate = Gate::shut(&stream);
         let mut copy = filled(&pool, 1, MIB).upload(&mut slice, &stream).unwrap();
-        assert!(Pin::new(&mut copy).poll(&mut Context::from_waker(&Arc::new(Bomb).into())).is_pending());
+        assert!(
+            Pin::new(&mut copy).poll(&mut Context::from_waker(&Arc::new(Bomb).into())).is_pending()
+        );
         drop(copy);
         refused!(pool.try_lease::<u8>(MIB), Error::Exhausted { .. });
         gate.open();
@@ -149,7 +153,10 @@ tests! {
         let gate = Gate::shut(&stream);
         let awaited = filled(&pool, 1, MIB).upload(&mut slice, &stream).unwrap();
         let cancelled = filled(&pool, 2, MIB).upload(&mut slice, &stream).unwrap();
-        assert!(block_on(async { tokio::time::timeout(Duration::from_millis(10), cancelled).await }).is_err());
+        assert!(
+            block_on(async { tokio::time::timeout(Duration::from_millis(10), cancelled).await })
+                .is_err()
+        );
         refused!(pool.try_lease::<u8>(1), Error::Exhausted { .. });
         assert_all(&gate.holds_back(|| block_on(awaited)).unwrap(), 1);
         assert_all(&read(&stream, &slice), 2);
@@ -190,7 +197,9 @@ tests! {
         let held = [(); 2].map(|()| block_on(pool.lease_async::<u8>(3 * MIB)).unwrap());
         assert_eq!(threads_named("pinpool"), 1);
         drop((pool, held));
-        eventually("the threads end", || threads_named("pinpool") + threads_named("pinpool-watcher") == 0);
+        eventually("the threads end", || {
+            threads_named("pinpool") + threads_named("pinpool-watcher") == 0
+        });
     }
 
     #[needs(Linux)]
@@ -205,11 +214,17 @@ tests! {
             let awake = scope.spawn(|| pool.lease::<u8>(2 * MIB).map(drop));
             eventually("it queues", || pool.stats().waits == 1);
             forbid_new_threads();
-            assert_says(&refused!(pool.lease_timeout::<u8>(MIB, FOREVER), Error::Thread { .. }), &["limit on threads"]);
+            assert_says(
+                &refused!(pool.lease_timeout::<u8>(MIB, FOREVER), Error::Thread { .. }),
+                &["limit on threads"],
+            );
             for _ in 0..2 {
                 assert!(matches!(poll_once(&mut copy), Poll::Ready(Err(Error::Thread { .. }))));
             }
-            refused!(Pool::builder().release_idle_after(FOREVER).build_unpinned(), Error::Thread { .. });
+            refused!(
+                Pool::builder().release_idle_after(FOREVER).build_unpinned(),
+                Error::Thread { .. }
+            );
             gate.open();
             awake.join().unwrap().unwrap();
         });
@@ -227,12 +242,25 @@ tests! {
                 self.0.lock().unwrap().take();
             }
         }
-        let (pool, pinned) = (Pool::builder().limit(8 * MIB).build(&context()).unwrap(), sim("host"));
+        let (pool, pinned) =
+            (Pool::builder().limit(8 * MIB).build(&context()).unwrap(), sim("host"));
         sim("block cuMemAllocHost_v2");
-        let owner = Arc::new(Owner(Some(Box::pin(async move { drop(pool.lease_async::<u8>(MIB).await) }) as _).into()));
+        let owner = Arc::new(Owner(
+            Some(Box::pin(async move { drop(pool.lease_async::<u8>(MIB).await) }) as _).into(),
+        ));
         let waker = Waker::from(Arc::clone(&owner));
-        assert!(owner.0.lock().unwrap().as_mut().unwrap().as_mut().poll(&mut Context::from_waker(&waker)).is_pending());
+        assert!(
+            owner
+                .0
+                .lock()
+                .unwrap()
+                .as_mut()
+                .unwrap()
+                .as_mut()
+                .poll(&mut Context::from_waker(&waker))
+                .is_pending()
+        );
         sim("heal");
         eventually("the pool ends", || sim("calls cuMemFreeHost") == 1 && sim("host") == pinned);
     }
-}
+);

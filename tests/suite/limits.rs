@@ -8,7 +8,7 @@ fn growing(limit: usize) -> Pool {
     Pool::builder().limit(limit).build(&context()).unwrap()
 }
 
-tests! {
+tests!(
     #[needs(Driver)]
     fn large_leases_are_not_rounded_to_a_power_of_two() {
         let pool = growing(8 * GIB);
@@ -26,7 +26,10 @@ tests! {
         assert_eq!(small.len(), GIB / (4 * KIB));
         drop(small);
         drop(pool.lease::<u8>(768 * MIB).unwrap());
-        assert!(before.is_none_or(|before| sim("peak host") <= before + GIB), "the limit was passed during a trade");
+        assert!(
+            before.is_none_or(|before| sim("peak host") <= before + GIB),
+            "the limit was passed during a trade"
+        );
     }
 
     #[needs(Nothing)]
@@ -57,7 +60,9 @@ tests! {
     fn a_rising_size_does_not_pin_at_every_step() {
         for source in [Source::AllocHost, Source::Expandable] {
             let pool = Pool::builder().limit(4 * GIB).source(source).build(&context()).unwrap();
-            (MIB..=256 * MIB).step_by(256 * KIB).for_each(|len| drop(pool.lease::<u8>(len).unwrap()));
+            (MIB..=256 * MIB)
+                .step_by(256 * KIB)
+                .for_each(|len| drop(pool.lease::<u8>(len).unwrap()));
             assert!(pool.stats().reserved < GIB && pool.stats().pin_calls < 20, "{}", pool.stats());
         }
     }
@@ -69,7 +74,10 @@ tests! {
         for count in 1..=4096 {
             held.push(pool.lease::<u8>(3 * MIB).unwrap());
             let spare = pool.stats().reserved - count * 3 * MIB;
-            assert!(spare <= (count * 3 * MIB / 4).clamp(32 * MIB, 256 * MIB) && spare.is_multiple_of(3 * MIB));
+            assert!(
+                spare <= (count * 3 * MIB / 4).clamp(32 * MIB, 256 * MIB)
+                    && spare.is_multiple_of(3 * MIB)
+            );
         }
         assert!(pool.stats().pin_calls < 100, "{}", pool.stats());
     }
@@ -90,7 +98,8 @@ tests! {
                 barrier.wait();
                 let address = pool.lease::<u8>(GIB).unwrap().as_ptr().addr();
                 let before = pinned(address);
-                let left = (!drop_pool).then(|| (pool.trim().unwrap() > GIB, pool.stats().reserved));
+                let left =
+                    (!drop_pool).then(|| (pool.trim().unwrap() > GIB, pool.stats().reserved));
                 drop(pool);
                 let after = pinned(address);
                 barrier.wait();
@@ -107,7 +116,8 @@ tests! {
         let (stream, mut rng) = (context.new_stream().unwrap(), fastrand::Rng::with_seed(1));
         let mut slice = zeros(&stream, 8 * MIB);
         for _ in 0..100 {
-            let (images, labels) = (pool.lease::<u8>(rng.usize(MIB..8 * MIB)), pool.lease::<i64>(256));
+            let (images, labels) =
+                (pool.lease::<u8>(rng.usize(MIB..8 * MIB)), pool.lease::<i64>(256));
             images.unwrap().upload(&mut slice, &stream).unwrap().wait().unwrap();
             drop(labels.unwrap());
         }
@@ -155,9 +165,15 @@ tests! {
     #[needs(Nothing)]
     fn bad_settings_are_named() {
         let build = |builder: Builder| refused!(builder.build_unpinned(), Error::Config { .. });
-        assert_says(&build(Pool::builder().limit(MIB).reserve(MIB + 1)), &["`reserve`", "1048577", "1048576"]);
+        assert_says(
+            &build(Pool::builder().limit(MIB).reserve(MIB + 1)),
+            &["`reserve`", "1048577", "1048576"],
+        );
         assert_says(&build(Pool::builder().limit(4095)), &["`limit`", "4095"]);
-        assert_says(&build(Pool::builder().release_idle_after(Duration::ZERO)), &["`release_idle_after`"]);
+        assert_says(
+            &build(Pool::builder().release_idle_after(Duration::ZERO)),
+            &["`release_idle_after`"],
+        );
         assert_eq!(unpinned(4096).lease::<u8>(4096).unwrap().len(), 4096);
         assert_eq!(unpinned(usize::MAX).lease::<u8>(10).unwrap().len(), 10);
     }
@@ -165,18 +181,30 @@ tests! {
     #[needs(Nothing)]
     fn exhaustion_names_its_cause() {
         let pool = unpinned(4 * MIB);
-        let error = refused!(pool.try_lease::<u8>(1), Error::Exhausted { cause: Shortage::NotReserved, .. });
+        let error = refused!(
+            pool.try_lease::<u8>(1),
+            Error::Exhausted { cause: Shortage::NotReserved, .. }
+        );
         assert_says(&error, &["`reserve`"]);
-        refused!(pool.try_lease::<u8>(4 * MIB), Error::Exhausted { cause: Shortage::NotReserved, .. });
+        refused!(
+            pool.try_lease::<u8>(4 * MIB),
+            Error::Exhausted { cause: Shortage::NotReserved, .. }
+        );
         let mut held: Vec<_> = (0..4).map(|_| Some(pool.lease::<u8>(MIB).unwrap())).collect();
         refused!(pool.lease::<u8>(MIB), Error::Exhausted { cause: Shortage::Full, free: 0, .. });
         (held[0], held[2]) = (None, None);
         const TWO: usize = 2 * MIB;
         let error = refused!(
             pool.lease::<u8>(TWO),
-            Error::Exhausted { cause: Shortage::Fragmented, requested: TWO, free: TWO, largest_free_run: MIB, .. }
+            Error::Exhausted {
+                cause: Shortage::Fragmented,
+                requested: TWO,
+                free: TWO,
+                largest_free_run: MIB,
+                ..
+            }
         );
         assert_says(&error, &["fragmented", "2097152", "4194304"]);
         assert_eq!((pool.stats().refusals, pool.stats().waits), (4, 0));
     }
-}
+);

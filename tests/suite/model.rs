@@ -174,7 +174,7 @@ fn run_on_device(program: &[Step]) {
     copies.into_iter().for_each(|(copy, byte)| assert_all(&copy.wait().unwrap(), byte));
 }
 
-tests! {
+tests!(
     #[needs(Driver)]
     fn random_programs_hold_on_separate_chunks() {
         check(|program| run_on_host(Source::AllocHost, program));
@@ -189,4 +189,4 @@ tests! {
     fn random_programs_hold_on_the_device() {
         check(run_on_device);
     }
-}
+);

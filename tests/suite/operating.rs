@@ -12,7 +12,7 @@ fn from_env(variables: &[(&str, &str)]) -> String {
     String::from_utf8(output.stdout).unwrap()
 }
 
-tests! {
+tests!(
     #[needs(Child)]
     fn child_prints_its_settings() {
         match Config::from_env() {
@@ -24,36 +24,80 @@ tests! {
     #[needs(Nothing)]
     fn the_environment_is_read_and_a_bad_value_named() {
         assert_eq!(from_env(&[]), "None None None");
-        let all = [("PINPOOL_LIMIT", "4GiB\r"), ("PINPOOL_RESERVE", " 1.5G"), ("PINPOOL_SOURCE", "Huge-Pages")];
+        let all = [
+            ("PINPOOL_LIMIT", "4GiB\r"),
+            ("PINPOOL_RESERVE", " 1.5G"),
+            ("PINPOOL_SOURCE", "Huge-Pages"),
+        ];
         assert_eq!(from_env(&all), "Some(4294967296) Some(1500000000) Some(HugePages)");
-        for (key, value) in [("PINPOOL_LIMIT", "lots"), ("PINPOOL_RESERVE", ""), ("PINPOOL_SOURCE", "disk")] {
+        for (key, value) in
+            [("PINPOOL_LIMIT", "lots"), ("PINPOOL_RESERVE", ""), ("PINPOOL_SOURCE", "disk")]
+        {
             assert_says(&from_env(&[(key, value)]), &[key, &format!("{value:?}")]);
         }
     }
 
     #[needs(Nothing)]
     fn only_a_variable_that_looks_like_a_setting_is_refused() {
-        let misspelt = ["PINPOOL_LIMT", "PINPOOL_LIMITS", "PINPOOL_RESREVED", "PINPOOL__SOURCE", "pinpool_limit", "PINPOOL_Source"];
-        let unread = ["PINPOOL_NUMA_NODE", "PINPOOL_RELEASE_IDLE_AFTER", "PINPOOL_CHECK", "PINPOOL_SCRUB"];
+        let misspelt = [
+            "PINPOOL_LIMT",
+            "PINPOOL_LIMITS",
+            "PINPOOL_RESREVED",
+            "PINPOOL__SOURCE",
+            "pinpool_limit",
+            "PINPOOL_Source",
+        ];
+        let unread =
+            ["PINPOOL_NUMA_NODE", "PINPOOL_RELEASE_IDLE_AFTER", "PINPOOL_CHECK", "PINPOOL_SCRUB"];
         for key in misspelt.into_iter().chain(unread) {
             assert_says(&from_env(&[(key, "1")]), &[key, "no such variable"]);
         }
         let of_services = [
-            "PINPOOL_DEMO_SERVICE_PORT", "PINPOOL_PORT", "PINPOOL_SERVICE_HOST", "PINPOOL_PORT_80_TCP_ADDR", "PINPOOL_NAME",
-            "PINPOOL_LIMIT_SERVICE_HOST", "PINPOOL_LIMIT_PORT", "PINPOOL_ENV_LIMIT", "PINPOOL_ENV_PINPOOL_LIMIT",
+            "PINPOOL_DEMO_SERVICE_PORT",
+            "PINPOOL_PORT",
+            "PINPOOL_SERVICE_HOST",
+            "PINPOOL_PORT_80_TCP_ADDR",
+            "PINPOOL_NAME",
+            "PINPOOL_LIMIT_SERVICE_HOST",
+            "PINPOOL_LIMIT_PORT",
+            "PINPOOL_ENV_LIMIT",
+            "PINPOOL_ENV_PINPOOL_LIMIT",
         ];
         assert_eq!(from_env(&of_services.map(|key| (key, "80"))), "None None None");
     }
 
     #[needs(Nothing)]
     fn sizes_are_read_as_people_write_them() {
-        let size = |text: &str| from_json(&format!(r#"{{"limit": {text}}}"#)).map(|config| config.limit.unwrap());
-        let sizes = [(r#""4GiB""#, 4 * GIB), (r#""4 gb""#, 4_000_000_000), (r#""1.5G""#, 1_500_000_000), (r#""512Mi""#, 512 * MIB), ("4096", 4096), ("1e9", 1_000_000_000)];
-        sizes.into_iter().for_each(|(text, bytes)| assert_eq!(size(text).unwrap(), bytes, "{text}"));
-        let (quarter, default) = (size(r#""25%""#).unwrap(), Pool::builder().build_unpinned().unwrap().stats().limit);
+        let size = |text: &str| {
+            from_json(&format!(r#"{{"limit": {text}}}"#)).map(|config| config.limit.unwrap())
+        };
+        let sizes = [
+            (r#""4GiB""#, 4 * GIB),
+            (r#""4 gb""#, 4_000_000_000),
+            (r#""1.5G""#, 1_500_000_000),
+            (r#""512Mi""#, 512 * MIB),
+            ("4096", 4096),
+            ("1e9", 1_000_000_000),
+        ];
+        sizes
+            .into_iter()
+            .for_each(|(text, bytes)| assert_eq!(size(text).unwrap(), bytes, "{text}"));
+        let (quarter, default) =
+            (size(r#""25%""#).unwrap(), Pool::builder().build_unpinned().unwrap().stats().limit);
         assert!(default <= quarter && quarter - default < 16 * MIB);
         assert_eq!(size(r#""100 %""#).unwrap() / 4, quarter);
-        for bad in [r#""1,5G""#, r#""1 5G""#, r#""101%""#, r#""nan%""#, "-1", "0.25", r#""4 GiBs""#, r#""99999EB""#, "true", "[1]"] {
+        for bad in [
+            r#""1,5G""#,
+            r#""1 5G""#,
+            r#""101%""#,
+            r#""nan%""#,
+            "-1",
+            "0.25",
+            r#""4 GiBs""#,
+            r#""99999EB""#,
+            "true",
+            "[1]",
+        ] {
             assert_says(&size(bad).expect_err(bad), &["`limit`"]);
         }
     }
@@ -63,11 +107,29 @@ tests! {
         let json = r#"{"reserve": "1MiB", "source": "expandable", "numa_node": 1, "release_idle_after": 1.5, "check": false, "scrub": true}"#;
         let config = from_json(json).unwrap();
         assert_eq!((config.source, config.numa_node), (Some(Source::Expandable), Some(1)));
-        assert_eq!((config.release_idle_after, config.check, config.scrub), (Some(Duration::from_millis(1500)), Some(false), Some(true)));
-        let stats = Pool::builder().limit(8 * MIB).reserve(2 * MIB).config(config).build_unpinned().unwrap().stats();
+        assert_eq!(
+            (config.release_idle_after, config.check, config.scrub),
+            (Some(Duration::from_millis(1500)), Some(false), Some(true))
+        );
+        let stats = Pool::builder()
+            .limit(8 * MIB)
+            .reserve(2 * MIB)
+            .config(config)
+            .build_unpinned()
+            .unwrap()
+            .stats();
         assert_eq!((stats.limit, stats.reserved), (8 * MIB, MIB));
-        for (key, value) in [("limt", "1"), ("check", "2"), ("numa_node", "-1"), ("release_idle_after", "-1"), ("source", "3")] {
-            assert_says(&from_json(&format!(r#"{{"{key}": {value}}}"#)).unwrap_err(), &[&format!("`{key}`")]);
+        for (key, value) in [
+            ("limt", "1"),
+            ("check", "2"),
+            ("numa_node", "-1"),
+            ("release_idle_after", "-1"),
+            ("source", "3"),
+        ] {
+            assert_says(
+                &from_json(&format!(r#"{{"{key}": {value}}}"#)).unwrap_err(),
+                &[&format!("`{key}`")],
+            );
         }
     }
 
@@ -79,14 +141,27 @@ tests! {
         let _copy = filled(&pool, 1, 2 * MIB).upload(&mut slice, &stream).unwrap();
         (0..3).for_each(|_| drop(pool.lease::<u8>(MIB).unwrap()));
         let stats = assert_matches_walk(&pool);
-        assert_eq!((stats.leased, stats.in_flight, stats.cached, stats.rounding), (2048, 2 * MIB, MIB, 48));
-        assert_eq!((stats.largest_free_run, stats.cache_hits, stats.cache_misses, stats.pin_calls), (5 * MIB - 4096, 2, 4, 1));
+        assert_eq!(
+            (stats.leased, stats.in_flight, stats.cached, stats.rounding),
+            (2048, 2 * MIB, MIB, 48)
+        );
+        assert_eq!(
+            (stats.largest_free_run, stats.cache_hits, stats.cache_misses, stats.pin_calls),
+            (5 * MIB - 4096, 2, 4, 1)
+        );
         assert!(stats.pin_time > Duration::ZERO);
-        assert_says(&stats, &["  leased                     2048     2.00 KiB\n", "= reserved                8388608     8.00 MiB\n"]);
+        assert_says(
+            &stats,
+            &[
+                "  leased                     2048     2.00 KiB\n",
+                "= reserved                8388608     8.00 MiB\n",
+            ],
+        );
         assert_eq!(serde_json::to_value(stats).unwrap()["in_flight"], 2 * MIB);
 
         let classes = pool.class_stats();
-        let rows: Vec<_> = classes.classes.iter().map(|row| (row.block_size, row.in_use, row.cached)).collect();
+        let rows: Vec<_> =
+            classes.classes.iter().map(|row| (row.block_size, row.in_use, row.cached)).collect();
         assert_eq!(rows, [(1024, 2, 0), (MIB, 0, 1), (2 * MIB, 1, 0)]);
         assert_says(&classes, &["1.00 KiB         2         0     2.00 KiB"]);
         drop(pool.lease::<u8>(MIB).unwrap());
@@ -119,12 +194,17 @@ tests! {
     fn the_sizing_formula_for_a_loader_holds_for_any_batch() {
         let sizes = (1..70 * KIB).step_by(61).chain((70 * KIB..3 * MIB).step_by(99_991));
         let mut rng = fastrand::Rng::with_seed(1);
-        for (batch, workers) in sizes.flat_map(|batch| [1, 3, 8, 40].map(|workers| (batch, workers))) {
+        for (batch, workers) in
+            sizes.flat_map(|batch| [1, 3, 8, 40].map(|workers| (batch, workers)))
+        {
             // As in docs/tuning.md.
             let pool = reserved(2 * workers * (batch + batch / 16).next_multiple_of(4 * KIB));
             let mut held = Vec::new();
             for _ in 0..3 {
-                let lease = || pool.try_lease::<u8>(batch).unwrap_or_else(|error| panic!("{workers} workers: {error}"));
+                let lease = || {
+                    pool.try_lease::<u8>(batch)
+                        .unwrap_or_else(|error| panic!("{workers} workers: {error}"))
+                };
                 held.resize_with(2 * workers, lease);
                 held.retain(|_| rng.bool());
             }
@@ -149,7 +229,8 @@ tests! {
     #[needs(Driver)]
     fn idle_memory_is_released_and_busy_memory_is_kept() {
         let (context, idle) = (context(), Duration::from_millis(50));
-        let pool = Pool::builder().limit(64 * MIB).release_idle_after(idle).build(&context).unwrap();
+        let pool =
+            Pool::builder().limit(64 * MIB).release_idle_after(idle).build(&context).unwrap();
         let held = filled(&pool, 1, 8 * MIB);
         drop(pool.lease::<u8>(16 * MIB).unwrap());
         eventually("the idle chunk goes", || pool.stats().reserved == 8 * MIB);
@@ -157,7 +238,8 @@ tests! {
         drop(held);
         eventually("the cached block goes too", || pool.stats().reserved == 0);
 
-        let pool = Pool::builder().limit(64 * MIB).release_idle_after(10 * idle).build(&context).unwrap();
+        let pool =
+            Pool::builder().limit(64 * MIB).release_idle_after(10 * idle).build(&context).unwrap();
         for _ in 0..240 {
             drop(pool.lease::<u8>(8 * MIB).unwrap());
             thread::sleep(idle / 10);
@@ -185,13 +267,20 @@ tests! {
     #[needs(Driver)]
     fn scrubbing_leaves_no_tenants_bytes_and_spares_copies_in_flight() {
         let context = context();
-        let (pool, stream) = (Pool::builder().limit(2 * MIB).scrub(true).build(&context).unwrap(), context.new_stream().unwrap());
-        let (mut slice, mut short) = (on_device(&stream, &vec![9_u8; MIB]), filled(&pool, 1, 2 * MIB));
+        let (pool, stream) = (
+            Pool::builder().limit(2 * MIB).scrub(true).build(&context).unwrap(),
+            context.new_stream().unwrap(),
+        );
+        let (mut slice, mut short) =
+            (on_device(&stream, &vec![9_u8; MIB]), filled(&pool, 1, 2 * MIB));
         short.truncate(1);
         drop(short);
         assert_all(&pool.lease::<u8>(2 * MIB).unwrap(), 0);
         let gate = Gate::shut(&stream);
-        drop((pool.download(&slice, &stream).unwrap(), filled(&pool, 2, MIB).upload(&mut slice, &stream).unwrap()));
+        drop((
+            pool.download(&slice, &stream).unwrap(),
+            filled(&pool, 2, MIB).upload(&mut slice, &stream).unwrap(),
+        ));
         assert_all(&gate.holds_back(|| pool.lease::<u8>(2 * MIB).unwrap()), 0);
         assert_all(&read(&stream, &slice), 2);
     }
@@ -216,7 +305,7 @@ tests! {
             assert_says(&String::from_utf8_lossy(&output.stderr), &["use-after-poison"]);
         }
     }
-}
+);
 
 /// Writes a zero as a stray DMA would, unseen by a sanitizer.
 fn write_behind_the_pools_back(pointer: *mut u8) {

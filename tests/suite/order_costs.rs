@@ -38,7 +38,7 @@ fn assert_few_calls_while_shut(home: &Arc<CudaStream>, mut work: impl FnMut(&Arc
     assert!(each < 16, "{each} calls for each stream");
 }
 
-tests! {
+tests!(
     #[needs(StandIn)]
     fn a_shared_lease_forgets_the_streams_that_have_read_it() {
         let (home, _device, lease) = rig();
@@ -62,7 +62,9 @@ tests! {
         assert_few_calls_while_shut(&home, |stream| drop(lease.read_on(stream).unwrap()));
         assert_few_calls_while_shut(&home, |stream| drop(lease.device_ptr(stream)));
         assert_few_calls_while_shut(&home, |stream| lease.fill_bytes(1, stream).unwrap());
-        assert_few_calls_while_shut(&home, |stream| drop(device.lease_zeroed::<u8>(256, stream).unwrap()));
+        assert_few_calls_while_shut(&home, |stream| {
+            drop(device.lease_zeroed::<u8>(256, stream).unwrap())
+        });
     }
 
     #[needs(StandIn)]
@@ -88,7 +90,10 @@ tests! {
         let (home, _device, mut lease) = rig();
         let gated = another(&home);
         for by_cudarc in [true, false] {
-            let guards = (by_cudarc.then(|| lease.device_ptr(&gated)), (!by_cudarc).then(|| lease.read_on(&gated).unwrap()));
+            let guards = (
+                by_cudarc.then(|| lease.device_ptr(&gated)),
+                (!by_cudarc).then(|| lease.read_on(&gated).unwrap()),
+            );
             (0..100).for_each(|_| drop(lease.to_vec(&another(&home)).unwrap()));
             let gate = Gate::shut(&gated);
             drop(guards);
@@ -96,4 +101,4 @@ tests! {
             gate.holds_back(|| home.synchronize().unwrap());
         }
     }
-}
+);

@@ -26,7 +26,7 @@ fn slice_outlasts_the_upload(context: &Arc<CudaContext>, gated: Arc<CudaStream>)
     assert_all(&read(&owner, &successor), 0);
 }
 
-tests! {
+tests!(
     #[needs(Driver)]
     fn a_dropped_upload_is_not_overwritten() {
         overwriting_spares_a_dropped_upload(&context().new_stream().unwrap());
@@ -57,7 +57,8 @@ tests! {
         drop(filled(&pool, 1, MIB).upload(&mut slice, &stream).unwrap());
         thread::scope(|scope| {
             scope.spawn(|| {
-                (0..50).for_each(|_| drop(filled(&pool, 2, MIB).upload(&mut other, &stream).unwrap()));
+                (0..50)
+                    .for_each(|_| drop(filled(&pool, 2, MIB).upload(&mut other, &stream).unwrap()));
                 gate.open();
                 stream.context().synchronize().unwrap();
             });
@@ -123,8 +124,12 @@ tests! {
     #[needs(Driver)]
     fn an_upload_follows_earlier_work_on_an_untracked_slice() {
         let context = untracked_context();
-        let (pool, owner) = (Pool::builder().limit(MIB * 2).build(&context).unwrap(), context.new_stream().unwrap());
-        let (mut slice, lease, stream) = (zeros(&owner, MIB), filled(&pool, 1, MIB), another(&owner));
+        let (pool, owner) = (
+            Pool::builder().limit(MIB * 2).build(&context).unwrap(),
+            context.new_stream().unwrap(),
+        );
+        let (mut slice, lease, stream) =
+            (zeros(&owner, MIB), filled(&pool, 1, MIB), another(&owner));
         let gate = Gate::shut(&owner);
         owner.memset_zeros(&mut slice).unwrap();
         let copy = lease.upload(&mut slice, &stream).unwrap();
@@ -136,7 +141,8 @@ tests! {
     #[needs(Driver)]
     fn a_slice_is_not_freed_under_a_download_that_a_later_read_hides() {
         let (pool, owner) = setup(4 * MIB);
-        let (slice, gated, second) = (on_device(&owner, &vec![5_u8; MIB]), another(&owner), another(&owner));
+        let (slice, gated, second) =
+            (on_device(&owner, &vec![5_u8; MIB]), another(&owner), another(&owner));
         let gate = Gate::shut(&gated);
         let copy = pool.download(&slice, &gated).unwrap();
         drop(slice.device_ptr(&second));
@@ -159,7 +165,8 @@ tests! {
                 // The stuck reader does not hold this one back.
                 false => assert_all(&pool.download(&slice, &second).unwrap().wait().unwrap(), 1),
             }
-            let upload = filled(&pool, 2, 100).upload(&mut slice.slice_mut(100..), &second).unwrap();
+            let upload =
+                filled(&pool, 2, 100).upload(&mut slice.slice_mut(100..), &second).unwrap();
             gate.holds_back(|| upload.wait().unwrap());
             assert_all(&first.wait().unwrap(), 1);
         }
@@ -249,7 +256,8 @@ tests! {
     #[needs(Driver)]
     fn no_drop_waits_for_a_gated_stream_or_unpins() {
         let context = context();
-        let (pool, stream) = (Pool::builder().limit(GIB).build(&context).unwrap(), context.new_stream().unwrap());
+        let (pool, stream) =
+            (Pool::builder().limit(GIB).build(&context).unwrap(), context.new_stream().unwrap());
         let mut slice = zeros(&stream, 300 * MIB);
         let lease = |len| pool.lease::<u8>(len).unwrap();
         let (plain, flown) = ([1, 300 * MIB].map(lease), [1, 300 * MIB].map(lease));
@@ -259,4 +267,4 @@ tests! {
         assert_eq!(pool.stats().reserved, reserved);
         gate.open();
     }
-}
+);

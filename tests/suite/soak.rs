@@ -104,7 +104,7 @@ fn soak(source: Source, time: Duration, largest: usize) {
     }
 }
 
-tests! {
+tests!(
     #[needs(Driver)]
     fn sixteen_threads_near_the_limit_move_no_wrong_byte() {
         let seconds = std::env::var("SOAK_SECONDS").map(|seconds| seconds.parse().unwrap());
@@ -113,4 +113,4 @@ tests! {
             soak(source, Duration::from_secs(seconds) / 3, largest);
         }
     }
-}
+);

@@ -15,7 +15,7 @@ fn numa_policy(address: usize) -> String {
     maps.lines().rfind(below).and_then(|line| line.split(' ').nth(1)).unwrap_or("none").into()
 }
 
-tests! {
+tests!(
     #[needs(Driver)]
     fn expandable_runs_merge_across_pieces() {
         let pool = build(Source::Expandable, 64 * MIB).unwrap();
@@ -26,7 +26,8 @@ tests! {
 
     #[needs(Driver)]
     fn expandable_trims_and_trades_between_leases_without_waiting_for_the_gpu() {
-        let (pool, stream) = (build(Source::Expandable, 32 * MIB).unwrap(), context().new_stream().unwrap());
+        let (pool, stream) =
+            (build(Source::Expandable, 32 * MIB).unwrap(), context().new_stream().unwrap());
         let mut slice = zeros(&stream, 2 * MIB);
         let mut leases: Vec<_> = (0..16).map(|byte| filled(&pool, byte, 2 * MIB)).collect();
         let gate = Gate::shut(&stream);
@@ -43,7 +44,10 @@ tests! {
     #[needs(Driver)]
     fn expandable_rounds_its_limit_down_to_whole_pieces() {
         assert_eq!(build(Source::Expandable, 1_000_000_000).unwrap().stats().limit, 952 * MIB);
-        assert_says(&refused!(build(Source::Expandable, MIB), Error::Config { .. }), &["`limit`", "2097152"]);
+        assert_says(
+            &refused!(build(Source::Expandable, MIB), Error::Config { .. }),
+            &["`limit`", "2097152"],
+        );
     }
 
     /// Caches are sized from the limit, and must agree on it though it is rounded.
@@ -59,9 +63,11 @@ tests! {
 
     #[needs(StandIn)]
     fn a_source_that_the_device_lacks_says_why() {
-        for (attribute, source, reason) in
-            [(141, Source::Expandable, "host memory"), (102, Source::Expandable, "virtual memory"), (89, Source::Managed, "concurrent")]
-        {
+        for (attribute, source, reason) in [
+            (141, Source::Expandable, "host memory"),
+            (102, Source::Expandable, "virtual memory"),
+            (89, Source::Managed, "concurrent"),
+        ] {
             sim(&format!("attribute {attribute} 0"));
             assert_says(&refused!(build(source, 8 * MIB), Error::Unsupported { .. }), &[reason]);
         }
@@ -69,18 +75,23 @@ tests! {
 
     #[needs(Driver)]
     fn managed_leases_are_prefetched_to_either_side() {
-        let (pool, stream) = (build(Source::Managed, 2 * MIB).unwrap(), context().new_stream().unwrap());
+        let (pool, stream) =
+            (build(Source::Managed, 2 * MIB).unwrap(), context().new_stream().unwrap());
         let lease = filled(&pool, 5, MIB).prefetch_to_device(&stream).unwrap().wait().unwrap();
         assert_all(&lease.prefetch_to_host(&stream).unwrap().wait().unwrap(), 5);
         assert!(!on_stand_in() || sim("calls cuMemPrefetchAsync") == 2);
         pool.lease::<u8>(0).unwrap().prefetch_to_device(&stream).unwrap();
-        let mut error = refused!(filled(&setup(MIB).0, 1, 9).prefetch_to_device(&stream), Error::Unsupported { .. });
+        let mut error = refused!(
+            filled(&setup(MIB).0, 1, 9).prefetch_to_device(&stream),
+            Error::Unsupported { .. }
+        );
         assert!(error.take_buffer::<Lease<u8>>().is_some());
     }
 
     #[needs(Driver)]
     fn copies_of_managed_leases_do_not_block() {
-        let (pool, stream) = (build(Source::Managed, 2 * MIB).unwrap(), context().new_stream().unwrap());
+        let (pool, stream) =
+            (build(Source::Managed, 2 * MIB).unwrap(), context().new_stream().unwrap());
         let (mut slice, shape) = (zeros(&stream, 8), Pitched::new(2, 2).device(4, 2));
         let trip = |slice: &mut CudaSlice<u8>| {
             drop(filled(&pool, 1, 8).upload(slice, &stream).unwrap());
@@ -93,18 +104,29 @@ tests! {
         let gate = Gate::shut(&stream);
         let copies = trip(&mut slice);
         gate.open();
-        assert_eq!(copies.map(|copy| copy.wait().unwrap().to_vec()), [vec![1, 1, 1, 1, 2, 2, 2, 2], vec![1, 2, 2, 2]]);
+        assert_eq!(
+            copies.map(|copy| copy.wait().unwrap().to_vec()),
+            [vec![1, 1, 1, 1, 2, 2, 2, 2], vec![1, 2, 2, 2]]
+        );
     }
 
     #[needs(StandIn)]
     fn expandable_pins_on_the_nearest_or_the_named_node() {
         let node = |builder: Builder| {
-            builder.limit(8 * MIB).reserve(MIB).source(Source::Expandable).build(&context()).unwrap();
+            builder
+                .limit(8 * MIB)
+                .reserve(MIB)
+                .source(Source::Expandable)
+                .build(&context())
+                .unwrap();
             sim("node")
         };
         sim("attribute 134 2");
         assert_eq!((node(Pool::builder()), node(Pool::builder().numa_node(3))), (2, 3));
-        assert_says(&logs(|| assert_eq!(node(Pool::builder().numa_node(9)), 0)), &["cannot pin on the NUMA node", "node=9"]);
+        assert_says(
+            &logs(|| assert_eq!(node(Pool::builder().numa_node(9)), 0)),
+            &["cannot pin on the NUMA node", "node=9"],
+        );
         sim("attribute 134 -1");
         assert_says(&logs(|| assert_eq!(node(Pool::builder()), 0)), &["names the GPU's NUMA node"]);
         refused!(Pool::builder().numa_node(0).build(&context()), Error::Config { .. });
@@ -119,8 +141,12 @@ tests! {
             let address = lease.as_ref().unwrap().as_ptr().addr();
             // Node 0 is refused too where the kernel has no NUMA, or a container forbids binding.
             let bound = numa_policy(address) == format!("prefer:{node}");
-            assert_eq!(logged.contains(&format!("going on without node={node}")), !bound, "{logged}");
+            assert_eq!(
+                logged.contains(&format!("going on without node={node}")),
+                !bound,
+                "{logged}"
+            );
             assert_eq!(address % (2 * MIB), 0);
         }
     }
-}
+);

@@ -52,20 +52,28 @@ fn ranges_arrive_whole((pool, stream): &(Pool, Arc<CudaStream>), open: Open) {
     }
 }
 
-tests! {
+tests!(
     #[needs(Driver)]
     fn any_size_passes_through_any_pool() {
         for limit in [4 * KIB, MIB, 64 * MIB] {
             let (pool, stream) = setup(limit);
-            [0, 1, STAGED - 1, STAGED, STAGED + 7].into_iter().for_each(|len| round_trip(&pool, &stream, len));
+            [0, 1, STAGED - 1, STAGED, STAGED + 7]
+                .into_iter()
+                .for_each(|len| round_trip(&pool, &stream, len));
             assert_eq!((pool.stats().leased, pool.stats().in_flight), (0, 0));
             assert!(pool.stats().cache_misses > 0, "nothing was staged");
         }
         let (pool, stream) = setup(4 * MIB);
         round_trip(&pool, &stream.context().per_thread_stream(), 20 * MIB);
         for len in [100, STAGED] {
-            refused!(pool.upload_slice(&vec![0; len], &mut zeros(&stream, len - 1), &stream), Error::TooShort { .. });
-            refused!(pool.download_slice(&zeros(&stream, len - 1), &mut vec![0; len], &stream), Error::TooShort { .. });
+            refused!(
+                pool.upload_slice(&vec![0; len], &mut zeros(&stream, len - 1), &stream),
+                Error::TooShort { .. }
+            );
+            refused!(
+                pool.download_slice(&zeros(&stream, len - 1), &mut vec![0; len], &stream),
+                Error::TooShort { .. }
+            );
         }
     }
 
@@ -157,14 +165,21 @@ tests! {
         let ((pool, stream), file) = (setup(4 * MIB), file_of(&random(4, 6 * MIB)));
         let mut slice = zeros(&stream, 8 * MIB);
         let mut upload = |file: &File, range| pool.upload_file(file, range, &mut slice, &stream);
-        let error = refused!(upload(file.as_file(), 10..7 << 20), Error::File { offset: 0x60_0000, .. });
+        let error =
+            refused!(upload(file.as_file(), 10..7 << 20), Error::File { offset: 0x60_0000, .. });
         assert_says(&error, &["6291456", "7340032"]);
         let write_only = File::options().write(true).open(file.path()).unwrap();
         refused!(upload(&write_only, 8192..9000), Error::File { offset: 8192, .. });
         refused!(upload(&write_only, 0..6 << 20), Error::File { .. });
         refused!(upload(file.as_file(), 0..9 << 20), Error::TooShort { .. });
-        refused!(upload(file.as_file(), std::ops::Range { start: 5, end: 4 }), Error::Invalid { .. });
-        refused!(pool.upload_file(file.as_file(), 0..6, &mut on_device(&stream, &[0_u32; 2]), &stream), Error::Invalid { .. });
+        refused!(
+            upload(file.as_file(), std::ops::Range { start: 5, end: 4 }),
+            Error::Invalid { .. }
+        );
+        refused!(
+            pool.upload_file(file.as_file(), 0..6, &mut on_device(&stream, &[0_u32; 2]), &stream),
+            Error::Invalid { .. }
+        );
         assert_eq!(pool.lease::<u8>(4 * MIB).unwrap().len(), 4 * MIB);
     }
 
@@ -172,14 +187,22 @@ tests! {
     fn a_file_that_shrinks_half_way_leaves_no_copy_running_into_freed_memory() {
         let context = untracked_context();
         let pool = Pool::builder().limit(2 * MIB).reserve(2 * MIB).build(&context).unwrap();
-        let (owner, stream, file) = (context.new_stream().unwrap(), context.new_stream().unwrap(), file_of(&random(5, 8 * MIB)));
+        let (owner, stream, file) = (
+            context.new_stream().unwrap(),
+            context.new_stream().unwrap(),
+            file_of(&random(5, 8 * MIB)),
+        );
         let (mut slice, gate) = (zeros(&owner, 8 * MIB), Gate::shut(&stream));
         thread::scope(|scope| {
-            let upload = scope.spawn(|| pool.upload_file(file.as_file(), 0..8 << 20, &mut slice, &stream));
+            let upload =
+                scope.spawn(|| pool.upload_file(file.as_file(), 0..8 << 20, &mut slice, &stream));
             eventually("the first pieces are queued", || pool.stats().in_flight > 0);
             file.as_file().set_len(4 << 20).unwrap();
             gate.open();
-            assert_says(&refused!(upload.join().unwrap(), Error::File { offset: 0x40_0000.., .. }), &["ends there"]);
+            assert_says(
+                &refused!(upload.join().unwrap(), Error::File { offset: 0x40_0000.., .. }),
+                &["ends there"],
+            );
         });
         drop(slice);
         assert_eq!(pool.lease::<u8>(2 * MIB).unwrap().len(), 2 * MIB);
@@ -187,10 +210,16 @@ tests! {
 
     #[needs(Nothing)]
     fn many_slices_are_packed_each_in_its_place() {
-        let (slices, mut packer): (Vec<_>, _) = ((0..999).map(|n| random(n, n as usize * 9)).collect(), Packer::new());
-        let parts: Vec<_> = slices.iter().map(|slice| (packer.reserve::<u8>(slice.len() % 3), packer.push(slice)).1).collect();
+        let (slices, mut packer): (Vec<_>, _) =
+            ((0..999).map(|n| random(n, n as usize * 9)).collect(), Packer::new());
+        let parts: Vec<_> = slices
+            .iter()
+            .map(|slice| (packer.reserve::<u8>(slice.len() % 3), packer.push(slice)).1)
+            .collect();
         let batch = packer.pack(&unpinned(8 * MIB)).unwrap();
-        assert!(parts.into_iter().zip(&slices).all(|(part, slice)| batch.part(part).unwrap() == slice));
+        assert!(
+            parts.into_iter().zip(&slices).all(|(part, slice)| batch.part(part).unwrap() == slice)
+        );
         assert!(Packer::new().pack(&unpinned(MIB)).unwrap().is_empty());
     }
 
@@ -218,4 +247,4 @@ tests! {
         packer.push(&[1_u8]);
         refused!(packer.pack(&pool), Error::TooLarge { .. });
     }
-}
+);

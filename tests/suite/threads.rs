@@ -16,12 +16,12 @@ struct Counting;
 unsafe impl GlobalAlloc for Counting {
     unsafe fn alloc(&self, layout: Layout) -> *mut u8 {
         ALLOCATIONS.set(ALLOCATIONS.get() + 1);
-        // SAFETY: the caller's promise.
+        // SAFETY: the layout is not empty, as `GlobalAlloc` requires of its callers.
         unsafe { System.alloc(layout) }
     }
 
     unsafe fn dealloc(&self, pointer: *mut u8, layout: Layout) {
-        // SAFETY: the caller's promise.
+        // SAFETY: `alloc` above had `System` allocate this pointer, with this layout.
         unsafe { System.dealloc(pointer, layout) }
     }
 }
@@ -29,7 +29,7 @@ unsafe impl GlobalAlloc for Counting {
 #[global_allocator]
 static COUNTING: Counting = Counting;
 
-tests! {
+tests!(
     #[needs(StandIn)]
     fn a_warm_lease_calls_no_driver_allocates_nothing_and_logs_nothing() {
         let pool = Pool::builder().limit(GIB).build(&context()).unwrap();
@@ -42,7 +42,10 @@ tests! {
                 assert_eq!(ALLOCATIONS.get(), allocations);
             });
             assert_eq!((sim("calls *"), &*logged), (calls, ""));
-            assert_eq!((pool.stats().cache_hits, pool.stats().cache_misses), (before.cache_hits + 1000, before.cache_misses));
+            assert_eq!(
+                (pool.stats().cache_hits, pool.stats().cache_misses),
+                (before.cache_hits + 1000, before.cache_misses)
+            );
         }
     }
 
@@ -56,19 +59,24 @@ tests! {
     }
 
     #[needs(Nothing)]
-    fn a_cache_rests_after_a_shortage_and_while_it_is_seldom_hit() {
-        // How many of three blocks stay cached, after they have been leased together this often.
-        let cached = |pool: &Pool, rounds| {
-            (0..rounds).for_each(|_| drop([1, 2, 3].map(|size| pool.lease::<u8>(size * MIB).unwrap())));
-            pool.class_stats().classes.iter().map(|row| row.cached).sum::<usize>()
-        };
-        let growing = unpinned(4 * GIB);
-        assert_eq!([100, 2000, 20_000].map(|rounds| cached(&growing, rounds)), [1, 3, 3]);
+    fn a_few_sizes_in_turn_are_all_cached_even_after_the_pool_has_grown() {
+        let pool = unpinned(16 * GIB);
+        let round = || [KIB, 2 * MIB, 9 * MIB, 12 * MIB].map(|len| drop(pool.lease::<u8>(len)));
+        (0..3).for_each(|_| _ = round());
+        let misses = pool.stats().cache_misses;
+        (0..100).for_each(|_| _ = round());
+        assert_eq!(pool.stats().cache_misses, misses);
+    }
 
-        let pool = reserved(4 * GIB);
-        assert_eq!(cached(&pool, 1), 3);
-        (0..200).for_each(|round| drop(pool.lease::<u8>((40 + round % 2 * 2) * MIB).unwrap()));
-        assert_eq!([100, 2000].map(|rounds| cached(&pool, rounds)), [1, 3]);
+    #[needs(Nothing)]
+    fn one_thread_keeps_a_cache_for_each_of_many_pools() {
+        let pools: Vec<_> = (0..40).map(|_| unpinned(MIB)).collect();
+        for _ in 0..10 {
+            pools.iter().for_each(|pool| drop(pool.lease::<u8>(KIB).unwrap()));
+        }
+        for stats in pools.iter().map(Pool::stats) {
+            assert_eq!((stats.cache_misses, stats.cache_hits, stats.cached), (1, 9, KIB));
+        }
     }
 
     #[needs(Nothing)]
@@ -79,13 +87,18 @@ tests! {
             thread::scope(|scope| {
                 for sender in vec![sender; 4] {
                     let pool = &pool;
-                    scope.spawn(move || (0..5000).for_each(|_| sender.send(pool.lease::<u8>(len).unwrap()).unwrap()));
+                    scope.spawn(move || {
+                        (0..5000).for_each(|_| sender.send(pool.lease::<u8>(len).unwrap()).unwrap())
+                    });
                 }
                 receiver.iter().for_each(drop);
             });
             let stats = pool.stats();
             assert!(stats.peak_reserved <= 32 * MIB + 12 * len, "{stats}");
-            assert!(len > 32 * MIB || stats.cache_hits > 19_000, "blocks did not flow back:\n{stats}");
+            assert!(
+                len > 32 * MIB || stats.cache_hits > 19_000,
+                "blocks did not flow back:\n{stats}"
+            );
             assert_eq!((stats.leased, stats.rounding), (0, 0));
         }
     }
@@ -121,7 +134,10 @@ tests! {
                 if registered_first {
                     LATE.set(None);
                 }
-                let (copy, lease) = (filled(&pool, 1, 100).upload(&mut slice, &stream).unwrap(), filled(&pool, 2, 100));
+                let (copy, lease) = (
+                    filled(&pool, 1, 100).upload(&mut slice, &stream).unwrap(),
+                    filled(&pool, 2, 100),
+                );
                 LATE.set(Some(Late(pool, Some(copy), lease)));
             });
             thread.join().unwrap();
@@ -134,7 +150,8 @@ tests! {
         let mut pools: Vec<_> = (0..3).map(|_| unpinned(MIB)).collect();
         for round in 0..30 {
             pools[round % 3] = unpinned(MIB);
-            let leases: Vec<_> = pools.iter().zip(0..).map(|(pool, byte)| filled(pool, byte, MIB)).collect();
+            let leases: Vec<_> =
+                pools.iter().zip(0..).map(|(pool, byte)| filled(pool, byte, MIB)).collect();
             leases.into_iter().zip(0..).for_each(|(lease, byte)| assert_all(&lease, byte));
             assert!(pools.iter().all(|pool| pool.stats().cached == MIB));
         }
@@ -144,7 +161,8 @@ tests! {
     fn busy_threads_never_share_a_byte_with_thieves_at_work() {
         let pool = unpinned(16 * MIB);
         on_threads(6, |index| {
-            let (mut rng, mut held) = (fastrand::Rng::with_seed(index as u64), Vec::<(Lease<u8>, u8)>::new());
+            let (mut rng, mut held) =
+                (fastrand::Rng::with_seed(index as u64), Vec::<(Lease<u8>, u8)>::new());
             for step in 0..5000 {
                 if index == 0 && step % 16 == 0 {
                     pool.trim_to(8 * MIB).unwrap();
@@ -164,4 +182,4 @@ tests! {
         });
         assert_eq!(pool.lease::<u8>(16 * MIB).unwrap().len(), 16 * MIB);
     }
-}
+);

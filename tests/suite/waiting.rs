@@ -33,7 +33,7 @@ fn large_waiter_outlasts_churn(small: usize, hold: Duration) {
     });
 }
 
-tests! {
+tests!(
     #[needs(Driver)]
     fn a_full_pool_refuses_times_out_and_wakes() {
         let (pool, _) = setup(64 * MIB);
@@ -43,7 +43,10 @@ tests! {
         refused!(pool.lease::<u8>(64 * MIB + 1), Error::TooLarge { .. });
         refused!(pool.lease_timeout::<u8>(1, Duration::ZERO), Error::Timeout { .. });
         let (started, timeout) = (Instant::now(), Duration::from_millis(100));
-        assert_says(&refused!(pool.lease_timeout::<u8>(1, timeout), Error::Timeout { .. }), &["100ms", "67108864"]);
+        assert_says(
+            &refused!(pool.lease_timeout::<u8>(1, timeout), Error::Timeout { .. }),
+            &["100ms", "67108864"],
+        );
         assert!(started.elapsed() >= timeout);
         thread::scope(|scope| {
             let waiter = scope.spawn(|| pool.lease_timeout::<u8>(MIB, FOREVER));
@@ -57,8 +60,12 @@ tests! {
     #[needs(Driver)]
     fn a_zero_timeout_grows_but_does_not_wait_for_a_copy() {
         let context = context();
-        let (pool, stream) = (Pool::builder().limit(2 * MIB).build(&context).unwrap(), context.new_stream().unwrap());
-        let (lease, mut slice) = (pool.lease_timeout::<u8>(2 * MIB, Duration::ZERO).unwrap(), zeros(&stream, 2 * MIB));
+        let (pool, stream) = (
+            Pool::builder().limit(2 * MIB).build(&context).unwrap(),
+            context.new_stream().unwrap(),
+        );
+        let (lease, mut slice) =
+            (pool.lease_timeout::<u8>(2 * MIB, Duration::ZERO).unwrap(), zeros(&stream, 2 * MIB));
         let gate = Gate::shut(&stream);
         drop(lease.upload(&mut slice, &stream).unwrap());
         refused!(pool.lease_timeout::<u8>(1, Duration::ZERO), Error::Timeout { .. });
@@ -71,8 +78,11 @@ tests! {
     #[needs(Driver)]
     fn every_waiting_form_takes_the_copy_that_ends_first() {
         type Form = fn(&Pool) -> Result<Lease<u8>>;
-        let forms: [Form; 3] =
-            [|pool| pool.lease(MIB), |pool| pool.lease_timeout(MIB, FOREVER), |pool| block_on(pool.lease_async(MIB))];
+        let forms: [Form; 3] = [
+            |pool| pool.lease(MIB),
+            |pool| pool.lease_timeout(MIB, FOREVER),
+            |pool| block_on(pool.lease_async(MIB)),
+        ];
         for form in forms {
             let (pool, slow) = setup(2 * MIB);
             let fast = another(&slow);
@@ -100,7 +110,10 @@ tests! {
     #[needs(Driver)]
     fn waiting_for_a_copy_is_preferred_to_unpinning() {
         let context = context();
-        let (pool, stream) = (Pool::builder().limit(8 * MIB).build(&context).unwrap(), context.new_stream().unwrap());
+        let (pool, stream) = (
+            Pool::builder().limit(8 * MIB).build(&context).unwrap(),
+            context.new_stream().unwrap(),
+        );
         let mut slice = zeros(&stream, 4 * MIB);
         let [first, second, large] = [2, 2, 4].map(|size| pool.lease::<u8>(size * MIB).unwrap());
         let gate = Gate::shut(&stream);
@@ -117,7 +130,9 @@ tests! {
         while !waiters.is_empty() {
             drop(held);
             assert!(waiters[1..].iter_mut().all(|later| poll_once(later).is_pending()));
-            let Poll::Ready(lease) = poll_once(&mut waiters.remove(0)) else { panic!("the oldest waits") };
+            let Poll::Ready(lease) = poll_once(&mut waiters.remove(0)) else {
+                panic!("the oldest waits")
+            };
             held = lease.unwrap();
         }
     }
@@ -131,7 +146,10 @@ tests! {
         drop(first);
         let passed = pool.try_lease::<u8>(30 * MIB).unwrap();
         drop((pool.try_lease::<u8>(KIB).unwrap(), second));
-        refused!(pool.try_lease::<u8>(KIB), Error::Exhausted { cause: Shortage::KeptForWaiter, .. });
+        refused!(
+            pool.try_lease::<u8>(KIB),
+            Error::Exhausted { cause: Shortage::KeptForWaiter, .. }
+        );
         drop(passed);
         assert!(matches!(poll_once(&mut large), Poll::Ready(Ok(_))));
     }
@@ -177,7 +195,8 @@ tests! {
     fn a_cancelled_waiter_gives_up_its_place_and_its_block() {
         let pool = reserved(MIB);
         let held = pool.lease::<u8>(MIB).unwrap();
-        let (early, granted, mut last) = (queued(&pool, MIB), queued(&pool, MIB), queued(&pool, MIB));
+        let (early, granted, mut last) =
+            (queued(&pool, MIB), queued(&pool, MIB), queued(&pool, MIB));
         drop((early, held, granted));
         assert!(matches!(poll_once(&mut last), Poll::Ready(Ok(_))));
         drop(pool.lease::<u8>(MIB).unwrap());
@@ -202,7 +221,10 @@ tests! {
         eventually("the helper is in the driver", || sim("blocked") == 1);
         on_threads(4, |_| (0..100).for_each(|_| drop(pool.lease::<u8>(MIB).unwrap())));
         assert_eq!(pool.stats().reserved, 8 * MIB);
-        refused!(pool.lease_timeout::<u8>(16 * MIB, Duration::from_millis(20)), Error::Timeout { .. });
+        refused!(
+            pool.lease_timeout::<u8>(16 * MIB, Duration::from_millis(20)),
+            Error::Timeout { .. }
+        );
         refused!(pool.try_lease::<u8>(16 * MIB), Error::Exhausted { .. });
         assert!(poll_once(&mut growing).is_pending());
         sim("heal");
@@ -219,4 +241,4 @@ tests! {
         });
         assert_eq!(pool.stats().pin_calls, 1);
     }
-}
+);

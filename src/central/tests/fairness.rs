@@ -126,7 +126,7 @@ fn copies_that_passed_are_waited_for_only_if_they_can_make_a_place() {
         for size in [3, 4] {
             let mut state = rig.lock();
             let (later, now) = (state.queue.next_ticket(), state.clock.now());
-            let block = state.lend(class(size), later, true, now).unwrap();
+            let block = state.carve_for(class(size), later, true, now).unwrap();
             state.copy_dropped(block);
         }
         assert_eq!(rig.lock().copies_may_help(ticket), helps);

@@ -18,7 +18,7 @@ use std::{
 
 use parking_lot::{Mutex, MutexGuard};
 
-use super::{CLOSED, Central, Limits, Tier, Wait, queue::WaitsFor};
+use super::{CACHES_DISABLED, Central, Limits, Tier, Wait, queue::WaitsFor};
 use crate::{
     Error, MIB, PoolKind, Result, Shortage, Stats,
     carve::{Block, Class, Layout, Place},
@@ -42,7 +42,7 @@ struct Ledger {
     /// Chunks of these sizes have work queued, or cannot be released.
     busy: Vec<usize>,
     stuck: Vec<usize>,
-    /// Blocks that come back when the gate closes, at any collection, and only at a short one.
+    /// Blocks that come back when caches are disabled, at any collection, and only at a short one.
     cached: Vec<Block>,
     ended: Vec<Block>,
     hoarded: Vec<Block>,
@@ -175,7 +175,7 @@ impl Rig {
     /// Queues a sleeper as a lease does, so that every later change serves the queue.
     fn queue(&self, class: Class) -> u64 {
         let mut state = self.lock();
-        self.close_gate(&mut state);
+        self.disable_caches(&mut state);
         state.enqueue(class, WaitsFor::Holders)
     }
 
@@ -189,7 +189,7 @@ impl Rig {
     }
 
     fn is_closed(&self) -> bool {
-        self.gate.load(Relaxed) & CLOSED != 0
+        self.cache_flags.load(Relaxed) & CACHES_DISABLED != 0
     }
 }
 
@@ -232,14 +232,14 @@ fn the_gate_is_closed_during_a_pause_and_while_anything_is_queued() {
     let _held = rig.take(4);
     assert!(rig.pause_caches(&rig.lock(), || rig.is_closed()) && !rig.is_closed());
     let (ticket, mut state) = (rig.push(4, WaitsFor::Nothing), rig.lock());
-    assert!(!state.is_gate_closed());
-    rig.close_gate(&mut state);
+    assert!(!state.are_caches_disabled());
+    rig.disable_caches(&mut state);
     rig.pause_caches(&state, || ());
     drop(state);
-    assert!(rig.is_closed() && rig.lock().is_gate_closed());
+    assert!(rig.is_closed() && rig.lock().are_caches_disabled());
     rig.lock().queue.remove(ticket);
-    assert!(!rig.is_closed() && !rig.lock().is_gate_closed());
-    rig.stop_caching(&mut rig.lock());
+    assert!(!rig.is_closed() && !rig.lock().are_caches_disabled());
+    rig.disable_caches_for_good(&mut rig.lock());
     assert!(rig.is_closed());
 }
 

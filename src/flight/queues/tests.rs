@@ -3,6 +3,7 @@
 use std::cell::Cell;
 
 use super::*;
+use crate::driver::Fault;
 
 const FAULT: Fault = Fault { call: "cuEventQuery", code: 700 };
 
@@ -13,6 +14,8 @@ struct Mark<'a> {
 }
 
 impl Probe for Mark<'_> {
+    type Unknown = Fault;
+
     fn position(&self) -> Position {
         self.position
     }
@@ -40,9 +43,9 @@ fn queued<'a>(marks: &str, asked: &'a Cell<usize>) -> Queues<Mark<'a>> {
 }
 
 /// What was taken out, in order and in the same signs.
-fn sweep(queues: &mut Queues<Mark<'_>>, exact: bool) -> String {
+fn take_ended(queues: &mut Queues<Mark<'_>>, exact: bool) -> String {
     let mut ended = String::new();
-    queues.sweep(exact, |_, result| ended.push(if result.is_ok() { '+' } else { '!' }));
+    queues.take_ended(exact, |_, result| ended.push(if result.is_ok() { '+' } else { '!' }));
     ended
 }
 
@@ -50,7 +53,7 @@ fn sweep(queues: &mut Queues<Mark<'_>>, exact: bool) -> String {
 fn cost(reached: usize, pending: usize, exact: bool) -> (usize, usize) {
     let asked = Cell::new(0);
     let mut queues = queued(&("+".repeat(reached) + &"-".repeat(pending)), &asked);
-    (sweep(&mut queues, exact).len(), asked.get())
+    (take_ended(&mut queues, exact).len(), asked.get())
 }
 
 #[test]
@@ -79,27 +82,30 @@ fn a_loose_sweep_settles_for_the_first_answer_that_frees_more_than_one() {
 fn a_mark_that_fails_vouches_for_no_other() {
     let asked = Cell::new(0);
     let mut queues = queued("+--!", &asked);
-    assert_eq!(sweep(&mut queues, true), "+!");
+    assert_eq!(take_ended(&mut queues, true), "+!");
     let left = queues.by_stream.values().flatten().map(|mark| mark.position.ended);
     assert!(left.eq([1, 2]));
-    assert_eq!(sweep(&mut queued("!!!--", &asked), true), "!!!");
+    assert_eq!(take_ended(&mut queued("!!!--", &asked), true), "!!!");
 }
 
 #[test]
 fn a_mark_recorded_at_the_same_time_as_a_reached_one_is_asked_about_by_itself() {
     let asked = Cell::new(0);
     let mut queues = queued("+?+", &asked);
-    assert_eq!((sweep(&mut queues, true).as_str(), asked.get(), queues.streams()), ("++", 2, 1));
+    assert_eq!(
+        (take_ended(&mut queues, true).as_str(), asked.get(), queues.streams()),
+        ("++", 2, 1)
+    );
 }
 
 #[test]
 fn an_audit_finds_a_mark_that_its_place_in_the_queue_hides() {
     let asked = Cell::new(0);
     let mut queues = queued("-+-", &asked);
-    assert_eq!(sweep(&mut queues, true), "");
+    assert_eq!(take_ended(&mut queues, true), "");
     let long_ago = Instant::now() - AUDIT;
     queues.audited = long_ago;
-    assert_eq!([false, true].map(|exact| sweep(&mut queues, exact)), ["", "+"]);
+    assert_eq!([false, true].map(|exact| take_ended(&mut queues, exact)), ["", "+"]);
     assert!(queues.audited > long_ago);
 }
 
@@ -108,5 +114,8 @@ fn a_stream_is_forgotten_with_its_last_mark() {
     let asked = Cell::new(0);
     let mut queues = queued("++", &asked);
     queues.push(Mark { position: position(2, 7, 7), answer: Ok(false), asked: &asked });
-    assert_eq!((queues.streams(), sweep(&mut queues, true).len(), queues.streams()), (2, 2, 1));
+    assert_eq!(
+        (queues.streams(), take_ended(&mut queues, true).len(), queues.streams()),
+        (2, 2, 1)
+    );
 }

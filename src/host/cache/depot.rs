@@ -18,7 +18,7 @@ use crate::carve::{Block, Class};
 /// The address and id of each block. A class's batches all have the same length.
 type Batch = [(usize, usize); MAX_BATCH];
 
-/// A thread uses the depot only while it uses its own cache, so a closed gate stops both.
+/// A thread uses the depot only while it uses its own cache, so disabling caches stops both.
 pub(crate) struct Depot {
     queues: [OnceLock<Box<ArrayQueue<Batch>>>; CLASSES],
     bytes: CachePadded<AtomicUsize>,

@@ -121,7 +121,7 @@ impl<'a> LocalCache<'a> {
         &self.shared.counters
     }
 
-    /// Runs `access` on the blocks, unless the gate is closed. It must not call into the pool.
+    /// Runs `access` on the blocks, unless caches are disabled. It must not call into the pool.
     #[inline(always)]
     pub(super) fn with_blocks<R>(
         self,
@@ -129,17 +129,17 @@ impl<'a> LocalCache<'a> {
     ) -> Option<R> {
         // SAFETY: this value cannot leave the owner's thread. Only `paths.rs` calls this, and its
         // closures use nothing but the blocks and the depot.
-        unsafe { self.shared.try_access(&self.core.gate, access) }
+        unsafe { self.shared.try_access(&self.core.cache_flags, access) }
     }
 
-    /// Runs `access` on the blocks and on the pool's locked state, unless the gate is closed.
+    /// Runs `access` on the blocks and on the pool's locked state, unless caches are disabled.
     #[inline(always)]
     pub(super) fn with_lock<R>(
         self,
         access: impl FnOnce(&mut ThreadCache, &mut State<Host>) -> Option<R>,
     ) -> Option<R> {
         let mut state = self.core.lock();
-        if state.is_gate_closed() {
+        if state.are_caches_disabled() {
             return None;
         }
         // SAFETY: this is the owner, and it holds the lock that a visitor needs.

@@ -53,7 +53,7 @@ impl LocalCache<'_> {
         self.with_blocks(|blocks| blocks.put_last(block).then_some(())).is_some()
     }
 
-    /// Keeps a block or passes it on. It returns false only if the gate is closed.
+    /// Keeps a block or passes it on. It returns false only if caches are disabled.
     #[inline]
     pub(in crate::host) fn put(self, block: Block) -> bool {
         let without_lock = self.with_blocks(|blocks| {
@@ -88,7 +88,7 @@ impl Core {
     fn carve(&self, class: Class) -> Option<Block> {
         let mut state = self.lock();
         if self.needs_empty_caches(class) {
-            self.close_gate(&mut state);
+            self.disable_caches(&mut state);
         }
         state.take(class)
     }

@@ -2,11 +2,11 @@
 //!
 //! The *owner* is the cache's thread, and a *visitor* is any other thread that needs the cache.
 //!
-//! The owner sets `busy`, then reads the pool's gate. A visitor holds the central lock, closes the
-//! gate, then reads `busy`. With a memory barrier between each side's store and load, at least one
-//! sees the other: the owner backs off, or the visitor waits for it. The owner's barrier is only for
-//! the compiler, because the visitor's is a `membarrier`, which acts on every thread. So the owner
-//! pays for no atomic read-modify-write, and writes only to cache lines of its own.
+//! The owner sets `busy`, then reads the pool's cache flags. A visitor holds the central lock, sets
+//! the flag that disables caches, then reads `busy`. With a memory barrier between each side's
+//! store and load, at least one sees the other: the owner backs off, or the visitor waits for it.
+//! The owner's barrier is only for the compiler, because the visitor's is a `membarrier`, which acts
+//! on every thread. So the owner makes no atomic read-modify-write, and writes only its own memory.
 //!
 //! An owner that holds the central lock needs none of this, since no visitor can be at work.
 
@@ -20,7 +20,7 @@ use std::sync::{
 
 use super::{Policy, ThreadCache};
 use crate::{
-    central::CLOSED,
+    central::CACHES_DISABLED,
     sync::{self, AtomicBool, AtomicU8, UnsafeCell, barrier},
 };
 
@@ -71,23 +71,23 @@ impl SharedCache {
         }
     }
 
-    /// Runs `access` on the blocks, unless the gate is closed.
+    /// Runs `access` on the blocks, unless caches are disabled.
     ///
     /// # Safety
     ///
-    /// The caller is the owner, `gate` is its pool's, and `access` does not use this cache again.
+    /// The caller is the owner, `flags` are its pool's, and `access` does not use this cache again.
     #[inline(always)]
     pub(super) unsafe fn try_access<R>(
         &self,
-        gate: &AtomicU8,
+        flags: &AtomicU8,
         access: impl FnOnce(&mut ThreadCache) -> Option<R>,
     ) -> Option<R> {
         self.busy.store(true, Relaxed);
         barrier::light();
-        // `Acquire` pairs with the `Release` that reopens the gate after a visit.
-        let open = gate.load(Acquire) == 0 || is_open_after_barrier(gate);
-        // SAFETY: a visitor that closed the gate after that load will see `busy`, and wait.
-        let result = if open { unsafe { self.access(access) } } else { None };
+        // `Acquire` pairs with the `Release` that enables caches after a visit.
+        let enabled = flags.load(Acquire) == 0 || are_enabled_after_barrier(flags);
+        // SAFETY: a visitor that disabled caches after that load will see `busy`, and wait.
+        let result = if enabled { unsafe { self.access(access) } } else { None };
         self.busy.store(false, Release);
         result
     }
@@ -107,19 +107,19 @@ impl SharedCache {
     }
 }
 
-/// For a gate that is not plainly open: it is closed, or the system has no `membarrier`.
+/// For flags that are not zero: caches are disabled, or the system has no `membarrier`.
 #[cfg_attr(target_os = "linux", cold)]
 #[inline]
-fn is_open_after_barrier(gate: &AtomicU8) -> bool {
+fn are_enabled_after_barrier(flags: &AtomicU8) -> bool {
     sync::fence(SeqCst);
-    gate.load(Acquire) & CLOSED == 0
+    flags.load(Acquire) & CACHES_DISABLED == 0
 }
 
 /// Gives `visit` every thread's cache in turn.
 ///
 /// # Safety
 ///
-/// `caches` is borrowed from under the central lock, and the gate is closed throughout.
+/// `caches` is borrowed from under the central lock, and caches are disabled throughout.
 pub(crate) unsafe fn visit_all(
     caches: &slab::Slab<Arc<SharedCache>>,
     mut visit: impl FnMut(&mut ThreadCache),
@@ -133,7 +133,7 @@ pub(crate) unsafe fn visit_all(
         while cache.busy.load(Acquire) {
             sync::yield_now();
         }
-        // SAFETY: the owner is not at work, and will see the gate before it starts again.
+        // SAFETY: the owner is not at work, and will see the flag before it starts again.
         unsafe { cache.access(&mut visit) }
     }
 }

@@ -3,8 +3,9 @@
 use std::ffi::{CStr, c_char};
 
 use crate::state::{
-    DEVICES, INVALID_CONTEXT, INVALID_VALUE, Out, Result, Sim, THREAD, ensure, put, wait_until,
+    DEVICES, INVALID_CONTEXT, INVALID_VALUE, Out, Result, Sim, THREAD, ensure, put,
 };
+use crate::stream::wait_for_gpu;
 
 const INVALID_DEVICE: u32 = 101;
 const FIRST_CONTEXT: usize = 0xC000;
@@ -86,7 +87,7 @@ export! {
         let device = device(ordinal)?;
         sim.retained[device] = sim.retained[device].checked_sub(1).ok_or(INVALID_CONTEXT)?;
         if sim.retained[device] == 0 {
-            let mut sim = wait_until(sim, |sim| sim.streams.is_idle(device));
+            let mut sim = wait_for_gpu(sim, |sim| sim.streams.is_idle(device));
             if sim.memory.has_any_of(device) {
                 sim.violation("a context was destroyed, and took its memory with it");
             }
@@ -110,7 +111,7 @@ export! {
     fn cuCtxSynchronize(sim) {
         let device = sim.current()?;
         sim.unsafe_for_capture()?;
-        drop(wait_until(sim, |sim| sim.streams.is_idle(device)));
+        drop(wait_for_gpu(sim, |sim| sim.streams.is_idle(device)));
         Ok(())
     }
     fn cuThreadExchangeStreamCaptureMode(sim, mode: &mut u32) {

@@ -8,6 +8,9 @@ use std::{
 
 use crate::state::{self, CHANGED, DEVICES, Locked, Result};
 
+/// No call asks about events this often unless it is waiting for one.
+const POLLS_IN_A_WAIT: i64 = 100;
+
 #[derive(Default)]
 pub(crate) struct Control {
     calls: BTreeMap<&'static str, i64>,
@@ -53,6 +56,8 @@ pub(crate) fn enter(name: &'static str) -> Result<Locked> {
 /// | `calls NAME` | How often it has been called |
 /// | `fail NAME CODE SKIP TIMES` | After `SKIP` calls, fail the next `TIMES` |
 /// | `block NAME`, `blocked` | Hold such calls; how many are held |
+/// | `held up` | 1 if no queued work can run, and a thread is blocked on some or keeps polling for it |
+/// | `forget polls` | Count polls for `held up` from now |
 /// | `heal` | Stop failing and blocking |
 /// | `attribute ID VALUE` | Set a device attribute |
 /// | `cap host BYTES`, `cap device BYTES` | Refuse to allocate past this many more bytes |
@@ -77,6 +82,11 @@ pub unsafe extern "C" fn sim_control(command: *const c_char) -> i64 {
     match command.split_whitespace().collect::<Vec<_>>()[..] {
         ["calls", "*"] => return control.calls.values().sum(),
         ["calls", name] => return control.calls.get(name).copied().unwrap_or(0),
+        ["held", "up"] => {
+            let is_waiting =
+                sim.streams.is_awaited || sim.streams.fruitless_polls >= POLLS_IN_A_WAIT;
+            return (is_waiting && sim.streams.is_stuck()).into();
+        }
         ["blocked"] => return control.blocked,
         [word @ ("host" | "device")] => return memory.bytes[side(word)] as i64,
         ["peak", word] => return memory.peak[side(word)] as i64,
@@ -91,6 +101,7 @@ pub unsafe extern "C" fn sim_control(command: *const c_char) -> i64 {
             let (code, skip, times) = (number(code) as u32, number(skip), number(times));
             control.failures.push(Failure { name: name.into(), code, skip, times });
         }
+        ["forget", "polls"] => sim.streams.fruitless_polls = 0,
         ["block", name] => control.blocking = Some(name.into()),
         ["heal"] => (control.failures, control.blocking) = (Vec::new(), None),
         ["attribute", id, value] => {

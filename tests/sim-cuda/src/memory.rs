@@ -6,7 +6,7 @@ use memmap2::MmapMut;
 
 use crate::{
     state::*,
-    stream::{Handles, Op},
+    stream::{Handles, Op, wait_for_gpu},
 };
 
 const DIRT: u8 = 0xA5;
@@ -178,7 +178,7 @@ impl Sim {
 fn free(mut sim: Locked, addr: usize, expected: impl Fn(Kind) -> bool) -> Result {
     let device = sim.current()?;
     sim.unsafe_for_capture()?;
-    wait_until(sim, |sim| sim.streams.is_idle(device)).memory.remove(addr, expected)
+    wait_for_gpu(sim, |sim| sim.streams.is_idle(device)).memory.remove(addr, expected)
 }
 
 export! {

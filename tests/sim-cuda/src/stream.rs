@@ -61,6 +61,10 @@ pub(crate) struct Streams {
     events: Handles<Event>,
     graphs: Handles<Vec<Op>>,
     captures: usize,
+    /// Since any work last ran: whether a thread has blocked for some, and how often one has been
+    /// told that an event is not ready.
+    pub(crate) is_awaited: bool,
+    pub(crate) fruitless_polls: i64,
 }
 
 /// Objects by handle. The handle freed last is the next one given out.
@@ -108,6 +112,12 @@ impl Streams {
 
     pub(crate) fn is_idle(&self, device: usize) -> bool {
         self.queues.keys().all(|id| self.all[id].device != device)
+    }
+
+    /// Whether all queued work is behind a wait that only the host can end.
+    pub(crate) fn is_stuck(&mut self) -> bool {
+        let waits = |front: &mut (Instant, Op)| !matches!(front.1, Op::Run(_)) && !is_ready(front);
+        self.queues.values_mut().filter_map(VecDeque::front_mut).all(waits)
     }
 
     pub(crate) fn device(&self, id: u64) -> usize {
@@ -205,11 +215,21 @@ impl Sim {
     }
 }
 
+/// Blocks a caller until queued work has made `done` true.
+pub(crate) fn wait_for_gpu(sim: Locked, done: impl Fn(&Sim) -> bool) -> Locked {
+    let waits = |sim: &mut Sim| {
+        let waits = !done(sim);
+        sim.streams.is_awaited |= waits;
+        waits
+    };
+    CHANGED.wait_while(sim, waits).unwrap()
+}
+
 pub(crate) fn synchronize(mut sim: Locked, id: u64) -> Result {
     sim.streams.ruin(id, CAPTURE_UNSUPPORTED)?;
     let mark = Mark::default();
     sim.streams.push(id, Op::Set(mark.clone()));
-    drop(wait_until(sim, |_| mark.load(SeqCst)));
+    drop(wait_for_gpu(sim, |_| mark.load(SeqCst)));
     Ok(())
 }
 
@@ -242,6 +262,9 @@ fn play_gpu() {
             }
         }
         sim.streams.queues.retain(|_, queue| !queue.is_empty());
+        if ran {
+            (sim.streams.is_awaited, sim.streams.fruitless_polls) = (false, 0);
+        }
         drop(sim);
         if ran { CHANGED.notify_all() } else { std::thread::sleep(LATE / 4) }
     }
@@ -301,11 +324,13 @@ export! {
         Ok(())
     }
     fn cuEventQuery(sim, event: usize) {
-        ensure(sim.event_mark(event)?.is_none_or(|mark| mark.load(SeqCst)), NOT_READY)
+        let ready = sim.event_mark(event)?.is_none_or(|mark| mark.load(SeqCst));
+        sim.streams.fruitless_polls += i64::from(!ready);
+        ensure(ready, NOT_READY)
     }
     fn cuEventSynchronize(sim, event: usize) {
         let mark = sim.event_mark(event)?;
-        drop(wait_until(sim, |_| mark.as_ref().is_none_or(|mark| mark.load(SeqCst))));
+        drop(wait_for_gpu(sim, |_| mark.as_ref().is_none_or(|mark| mark.load(SeqCst))));
         Ok(())
     }
 

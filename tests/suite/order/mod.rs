@@ -29,14 +29,17 @@ fn check(rig: &Rig, program: &Program) {
     assert!(!on_stand_in() || sim("violations") == 0, "work ran on freed memory");
 }
 
-tests! {
+tests!(
     #[needs(Driver)]
     fn random_programs_read_what_they_would_in_sequence() {
         let (rig, first) = (Rig::new(), setting("SEARCH_SEED", 0));
         // The driver loads the kernel for a kind of copy or fill at its first use, and waits for
         // the whole GPU then. So every kind runs first with no gate.
         for program in (0..20).map(generate) {
-            rig.run(&program.objects, program.steps.iter().filter(|step| !matches!(step, Step::Shut { .. })));
+            rig.run(
+                &program.objects,
+                program.steps.iter().filter(|step| !matches!(step, Step::Shut { .. })),
+            );
         }
         for seed in (0..setting("SEARCH_ROUNDS", 400)).map(|round| first.wrapping_add(round)) {
             let program = generate(seed);
@@ -45,4 +48,4 @@ tests! {
             }
         }
     }
-}
+);

@@ -19,7 +19,7 @@ const FLAGS: usize = 4096;
 const DRAIN: Duration = Duration::from_millis(50);
 
 /// A failing test must not hang a GPU. The stand-in can afford to wait for a sanitizer's pace.
-fn patience() -> Duration {
+fn longest_shut() -> Duration {
     Duration::from_secs(if super::on_stand_in() { 60 } else { 5 })
 }
 
@@ -57,7 +57,8 @@ impl Gate {
         let (number, (opener, opened)) = (NEXT.fetch_add(1, SeqCst), mpsc::channel());
         let (flag, value) = (&PINNED[number % FLAGS], (number / FLAGS) as u32 + 1);
         let timer = thread::spawn(move || {
-            let expired = opened.recv_timeout(patience()) == Err(mpsc::RecvTimeoutError::Timeout);
+            let expired =
+                opened.recv_timeout(longest_shut()) == Err(mpsc::RecvTimeoutError::Timeout);
             flag.fetch_max(value, SeqCst);
             expired
         });
@@ -76,6 +77,8 @@ impl Gate {
     }
 
     /// Runs `blocked` on another thread, and checks that it ends only after the gate has opened.
+    ///
+    /// The stand-in says when that thread is waiting. A real driver cannot, so it gets 100 ms.
     #[track_caller]
     pub fn holds_back<R: Send>(mut self, blocked: impl FnOnce() -> R + Send) -> R {
         let (ended, opened) = (AtomicBool::new(false), Barrier::new(2));
@@ -86,7 +89,13 @@ impl Gate {
                 opened.wait();
                 result
             });
-            thread::sleep(Duration::from_millis(100));
+            if super::on_stand_in() {
+                super::sim("forget polls");
+                let has_shown = || ended.load(SeqCst) || super::sim("held up") == 1;
+                super::eventually("the call ends, or waits for the GPU", has_shown);
+            } else {
+                thread::sleep(Duration::from_millis(100));
+            }
             let (early, expired) = (ended.load(SeqCst), self.had_expired());
             if early {
                 thread::sleep(DRAIN);

@@ -29,7 +29,7 @@ struct Use {
 }
 
 #[derive(Default)]
-pub(super) struct Recent {
+pub(super) struct LeaseFences {
     /// Sorted by access and then by stream, so the writes come first.
     uses: Vec<Use>,
     /// Ticks for each new fence and guard.
@@ -38,10 +38,10 @@ pub(super) struct Recent {
     unshared_at: u64,
     /// How many fences the last pruning left. The next waits for twice as many, so that each use
     /// pays for a constant share of it.
-    kept: usize,
+    after_pruning: usize,
 }
 
-impl Recent {
+impl LeaseFences {
     /// Notes that no guard is alive.
     #[inline]
     pub(super) fn unshare(&mut self) {
@@ -53,8 +53,8 @@ impl Recent {
         self.uses.iter().map(|each| &each.fence)
     }
 
-    /// The fences that a new use must follow. The one that it will record again counts too, for
-    /// where streams cannot be told apart.
+    /// The fences that a new use must follow. That includes the fence that it will record again,
+    /// since on a driver without stream ids that one may have been another stream's.
     pub(super) fn conflicts(
         &self,
         access: Access,
@@ -90,7 +90,7 @@ impl Recent {
     }
 
     /// Keeps a fence for as long as a guard that is about to borrow it may be alive.
-    pub(super) fn lend(&mut self, access: Access, stream: StreamId) -> &Fence {
+    pub(super) fn add_guard(&mut self, access: Access, stream: StreamId) -> &Fence {
         let at = self.find(access, stream).expect("the use has begun");
         let lent = &mut self.uses[at];
         if lent.guarded_at <= self.unshared_at {
@@ -104,11 +104,11 @@ impl Recent {
 
     /// Forgets closed fences whose work has ended, if many have piled up.
     pub(super) fn prune(&mut self) {
-        if self.uses.len() > FEW.max(2 * self.kept) {
+        if self.uses.len() > FEW.max(2 * self.after_pruning) {
             let mut closed = self.closed().into_iter();
             self.uses.retain(|each| !(closed.next() == Some(true) && each.fence.is_done()));
-            self.kept = self.uses.len();
-            self.uses.shrink_to(2 * self.kept + FEW);
+            self.after_pruning = self.uses.len();
+            self.uses.shrink_to(2 * self.after_pruning + FEW);
         }
     }
 
@@ -124,7 +124,7 @@ impl Recent {
     /// Forgets what [`Self::replaceable`] gave, now that the write's fence follows it.
     pub(super) fn forget(&mut self, keys: &[(Access, StreamId)]) {
         self.uses.retain(|each| keys.binary_search(&each.key()).is_err());
-        self.kept = self.kept.min(self.uses.len());
+        self.after_pruning = self.after_pruning.min(self.uses.len());
     }
 
     /// Takes out the fences that `leaves` picks. The lease has ended, so all are closed.
@@ -132,7 +132,7 @@ impl Recent {
         &mut self,
         mut leaves: impl FnMut(&Arc<Fence>) -> bool,
     ) -> impl Iterator<Item = Arc<Fence>> {
-        self.kept = 0;
+        self.after_pruning = 0;
         self.uses.extract_if(.., move |each| leaves(&each.fence)).map(|each| each.fence)
     }
 

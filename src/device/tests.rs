@@ -1,0 +1,218 @@
+//! Which work each use of a device block waits for. These always run on the stand-in driver.
+
+use std::sync::{Arc, OnceLock};
+
+use cudarc::driver::{CudaStream, sys};
+use libloading::Library;
+
+use super::{
+    chunks::FreeFences,
+    fence::{Fence, Recorder},
+    lease_fences::FEW,
+    uses::{
+        Access::{self, Read, Write},
+        Retired, Uses,
+    },
+};
+use crate::driver::{Event, Scope, StreamId, StreamState, memory};
+
+/// Streams that run nothing until the test lets them, so that every wait shows.
+struct Rig {
+    recorder: Arc<Recorder>,
+    streams: Vec<Arc<CudaStream>>,
+    /// A pinned flag for each stream, which it waits for.
+    flags: usize,
+}
+
+impl Rig {
+    fn new(streams: usize) -> Rig {
+        static STAND_IN: OnceLock<Library> = OnceLock::new();
+        let path = std::env::current_exe().unwrap().with_file_name("libsim_cuda.so");
+        // SAFETY: the stand-in has no initialisers.
+        STAND_IN.get_or_init(|| unsafe { Library::new(&path) }.unwrap());
+        let context = crate::context(0).unwrap();
+        // SAFETY: there are no slices. With tracking on, a new stream would wait for other tests.
+        unsafe { context.disable_event_tracking() };
+        let flags = memory::alloc_host(&context, 4 * streams).unwrap();
+        let shut = |index| {
+            let (stream, flag) = (context.new_stream().unwrap(), flags + 4 * index);
+            // SAFETY: the flag is in pinned memory that is never freed.
+            unsafe {
+                (flag as *mut u32).write(0);
+                sys::cuStreamWaitValue32_v2(stream.cu_stream(), flag as u64, 1, 0)
+                    .result()
+                    .unwrap();
+            }
+            stream
+        };
+        let streams = (0..streams).map(shut).collect();
+        Rig { recorder: Recorder::new(&context).unwrap(), streams, flags }
+    }
+
+    fn id(&self, stream: usize) -> StreamId {
+        StreamState::of(&self.streams[stream]).unwrap().id().unwrap()
+    }
+
+    /// Queues a use, as a kernel's argument does.
+    fn queue(&self, uses: &mut Uses, stream: usize, access: Access) {
+        let stream = &self.streams[stream];
+        let fence = uses.begin(&self.recorder, stream, access).unwrap().unwrap();
+        fence.event().record(stream, &Scope::enter(stream.context()).unwrap()).unwrap();
+    }
+
+    fn uses(&self, program: &[(usize, Access)]) -> Uses {
+        let mut uses = Uses::default();
+        program.iter().for_each(|&(stream, access)| self.queue(&mut uses, stream, access));
+        uses
+    }
+
+    fn fence(&self, stream: usize) -> Arc<Fence> {
+        self.recorder.mark(&self.streams[stream]).unwrap().unwrap()
+    }
+
+    fn open(&self, stream: usize) {
+        let flag = (self.flags + 4 * stream) as *mut u32;
+        // SAFETY: the flag is in pinned memory that is never freed, and is only used atomically.
+        unsafe { std::sync::atomic::AtomicU32::from_ptr(flag) }
+            .store(1, std::sync::atomic::Ordering::SeqCst);
+    }
+
+    /// Opens all streams but `shut`, and says which of them can then reach their end.
+    fn finishing_without(&self, shut: usize) -> Vec<usize> {
+        let (context, all) = (&self.recorder.context, 0..self.streams.len());
+        all.clone().filter(|&stream| stream != shut).for_each(|stream| self.open(stream));
+        let ends = Vec::from_iter(all.clone().map(|stream| self.fence(stream)));
+        // The stand-in gives every stream a turn in each round, and these take a round each.
+        let (clock, tick) = (context.new_stream().unwrap(), Event::new(context).unwrap());
+        for _ in 0..=self.streams.len() {
+            tick.get().record(&clock, &Scope::enter(context).unwrap()).unwrap();
+            tick.get().synchronize().unwrap();
+        }
+        all.filter(|&stream| ends[stream].is_done()).collect()
+    }
+}
+
+impl Drop for Rig {
+    fn drop(&mut self) {
+        (0..self.streams.len()).for_each(|stream| self.open(stream));
+    }
+}
+
+#[test]
+fn only_two_reads_may_overlap() {
+    for (first, second) in [(Read, Read), (Read, Write), (Write, Read), (Write, Write)] {
+        let rig = Rig::new(2);
+        rig.uses(&[(0, first), (1, second)]);
+        assert_eq!(rig.finishing_without(0) == [1], first == Read && second == Read);
+    }
+}
+
+#[test]
+fn a_write_follows_every_reader_however_many_there_are() {
+    for (readers, shut) in [(2, 0), (2, 1), (3 * FEW, 0), (3 * FEW, 3 * FEW - 1)] {
+        let rig = Rig::new(readers + 2);
+        let mut uses = rig.uses(&Vec::from_iter((0..readers).map(|stream| (stream, Read))));
+        rig.queue(&mut uses, readers, Write);
+        assert_eq!(uses.fences().count(), if readers > FEW { 1 } else { readers + 1 });
+        rig.queue(&mut uses, readers + 1, Read);
+        assert!(rig.finishing_without(shut).into_iter().eq((0..readers).filter(|&s| s != shut)));
+    }
+}
+
+#[test]
+fn ended_reads_are_forgotten_but_not_while_a_guard_or_an_argument_has_them() {
+    let rig = Rig::new(10 * FEW);
+    let mut uses = rig.uses(&[(0, Read)]);
+    uses.current.add_guard(Read, rig.id(0));
+    let argument = uses.begin(&rig.recorder, &rig.streams[1], Read).unwrap().cloned();
+    let read_on = |uses: &mut Uses, streams: std::ops::Range<usize>| {
+        for stream in streams {
+            rig.open(stream);
+            rig.queue(uses, stream, Read);
+            rig.streams[stream].synchronize().unwrap();
+            assert!(uses.fences().count() <= FEW + 1);
+        }
+        [0, 1, 2].map(|stream| uses.fences().any(|fence| fence.stream == rig.id(stream)))
+    };
+    assert_eq!(read_on(&mut uses, 0..5 * FEW), [true, true, false]);
+    drop(argument);
+    uses.current.unshare();
+    assert_eq!(read_on(&mut uses, 5 * FEW..10 * FEW), [false; 3]);
+}
+
+#[test]
+fn every_use_follows_the_blocks_earlier_owners() {
+    for access in [Read, Write] {
+        let rig = Rig::new(4);
+        let mut uses = Uses::after(vec![rig.fence(0)]);
+        rig.queue(&mut uses, 1, access);
+        rig.queue(&mut uses, 2, Read);
+        uses.end(&rig.recorder, &rig.streams[1], rig.id(1));
+        assert!(uses.fences().all(|fence| fence.stream != rig.id(0)), "newer fences stand for it");
+        assert_eq!(rig.finishing_without(0), [3]);
+    }
+}
+
+#[test]
+fn an_unused_lease_passes_on_what_it_inherited() {
+    let rig = Rig::new(3);
+    let mut uses = Uses::after(vec![rig.fence(0)]);
+    uses.end(&rig.recorder, &rig.streams[1], rig.id(1));
+    rig.queue(&mut uses, 1, Read);
+    assert_eq!(rig.finishing_without(0), [2]);
+}
+
+#[test]
+fn the_next_lease_waits_even_for_reads_on_other_streams() {
+    let rig = Rig::new(3);
+    let mut uses = rig.uses(&[(1, Read)]);
+    assert!(!uses.was_used_off(rig.id(1)) && uses.is_ready_for(rig.id(1)));
+    rig.queue(&mut uses, 0, Read);
+    assert!(uses.was_used_off(rig.id(1)) && !uses.is_ready_for(rig.id(1)));
+    uses.inherit_other_streams(rig.id(1));
+    rig.queue(&mut uses, 1, Read);
+    assert_eq!(rig.finishing_without(0), [2]);
+    rig.open(0);
+    rig.streams[1].synchronize().unwrap();
+    assert!(uses.is_ready_for(rig.id(1)) && !uses.was_used_off(rig.id(1)));
+    assert_eq!(uses.fences().count(), 1, "its own stream's fence is kept for reuse");
+}
+
+#[test]
+fn a_lease_that_gave_out_a_guard_is_followed_to_the_end_of_its_own_stream() {
+    for (guarded, finishing) in [(true, &[][..]), (false, &[1])] {
+        let (rig, mut uses) = (Rig::new(2), Uses::default());
+        if guarded {
+            uses.expect_guard(&rig.recorder);
+        }
+        uses.end(&rig.recorder, &rig.streams[0], rig.id(0));
+        rig.queue(&mut uses, 0, Read);
+        assert_eq!(uses.fences().count(), 1, "its own stream needs no extra event");
+        rig.queue(&mut uses, 1, Read);
+        assert_eq!(rig.finishing_without(0), finishing);
+    }
+}
+
+#[test]
+fn a_forgotten_kernel_argument_retires_the_block() {
+    let (rig, mut uses) = (Rig::new(1), Uses::default());
+    uses.end(&rig.recorder, &rig.streams[0], rig.id(0));
+    assert!(uses.retired.is_none());
+    uses.open = 1;
+    uses.end(&rig.recorder, &rig.streams[0], rig.id(0));
+    assert!(matches!(uses.retired, Some(Retired::Lost(None))));
+}
+
+#[test]
+fn fences_of_free_memory_follow_its_bytes_through_splits_and_merges() {
+    let (rig, free) = (Rig::new(2), FreeFences::default());
+    free.insert(100..200, vec![rig.fence(0)]);
+    free.insert(200..300, vec![rig.fence(1)]);
+    let take = |range| {
+        let fences = free.remove(range);
+        [0, 1].map(|stream| fences.iter().filter(|fence| fence.stream == rig.id(stream)).count())
+    };
+    let ranges = [0..100, 300..400, 140..160, 140..160, 250..251, 0..260, 0..400, 0..400];
+    let expected = [[0, 0], [0, 0], [1, 0], [0, 0], [0, 1], [1, 1], [0, 1], [0, 0]];
+    assert_eq!(ranges.map(take), expected);
+}
