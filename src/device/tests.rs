@@ -2,8 +2,7 @@
 
 use std::sync::{Arc, OnceLock};
 
-use cudarc::driver::{CudaStream, sys};
-use libloading::Library;
+use cudarc::driver::{CudaContext, CudaStream, sys};
 
 use super::{
     chunks::FreeFences,
@@ -26,10 +25,9 @@ struct Rig {
 
 impl Rig {
     fn new(streams: usize) -> Rig {
-        static STAND_IN: OnceLock<Library> = OnceLock::new();
-        let path = std::env::current_exe().unwrap().with_file_name("libsim_cuda.so");
-        // SAFETY: the stand-in has no initialisers.
-        STAND_IN.get_or_init(|| unsafe { Library::new(&path) }.unwrap());
+        // The flags are never freed, so their context must last.
+        static CONTEXT: OnceLock<Arc<CudaContext>> = OnceLock::new();
+        CONTEXT.get_or_init(|| crate::context(0).unwrap());
         let context = crate::context(0).unwrap();
         // SAFETY: there are no slices. With tracking on, a new stream would wait for other tests.
         unsafe { context.disable_event_tracking() };

@@ -51,6 +51,11 @@ fn load() -> Result<&'static Driver, String> {
     if let Some(driver) = DRIVER.get() {
         return Ok(driver);
     }
+    // Unit tests use the stand-in, even where there is a GPU. Once loaded, it has the driver's name.
+    #[cfg(all(test, target_os = "linux"))]
+    // SAFETY: the stand-in has no initialisers.
+    let _stand_in =
+        unsafe { Library::new(std::env::current_exe().unwrap().with_file_name("libsim_cuda.so")) };
     // SAFETY: loading NVIDIA's library runs only its own initialisers, as it does for cudarc.
     let open = |name: &&str| unsafe { Library::new(*name).ok() };
     let library = (NAMES.iter().find_map(already_loaded).or_else(|| NAMES.iter().find_map(open)))

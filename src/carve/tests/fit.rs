@@ -62,7 +62,7 @@ fn a_chunk_on_its_way_out_is_not_carved_and_counts_until_it_has_gone() {
 
 #[test]
 fn small_blocks_are_cut_from_the_top_unless_the_run_could_be_extended() {
-    let mut heap = chunks(128 * MIB, &[8 * MIB]);
+    let mut heap = chunks(256 * MIB, &[8 * MIB]);
     let offsets = [MIB, MIB + 1, PAGE].map(|bytes| take(&mut heap, bytes).addr - BASE);
     assert_eq!(offsets, [7 * MIB, 0, 7 * MIB - PAGE]);
     assert_eq!(

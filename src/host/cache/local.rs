@@ -132,16 +132,14 @@ impl<'a> LocalCache<'a> {
         unsafe { self.shared.try_access(&self.core.cache_flags, access) }
     }
 
-    /// Runs `access` on the blocks and on the pool's locked state, unless caches are disabled.
+    /// Runs `access` on the blocks and on the pool's locked state. While caches are disabled, it
+    /// must add no block to this one.
     #[inline(always)]
     pub(super) fn with_lock<R>(
         self,
         access: impl FnOnce(&mut ThreadCache, &mut State<Host>) -> Option<R>,
     ) -> Option<R> {
         let mut state = self.core.lock();
-        if state.are_caches_disabled() {
-            return None;
-        }
         // SAFETY: this is the owner, and it holds the lock that a visitor needs.
         unsafe { self.shared.access(|blocks| access(blocks, &mut state)) }
     }

@@ -36,7 +36,8 @@ impl LocalCache<'_> {
     #[inline(always)]
     fn carve(self, class: Class) -> Option<Block> {
         self.with_lock(|blocks, state| {
-            if state.tier.inbox.collection_is_due() {
+            if state.are_caches_disabled() || state.tier.inbox.collection_is_due() {
+                blocks.note_demand(class);
                 return None;
             }
             blocks.make_way_for(class, |block| state.give(block));
@@ -63,8 +64,8 @@ impl LocalCache<'_> {
         });
         let with_lock = || {
             self.with_lock(|blocks, state| {
-                blocks.make_room(block, |block| state.give(block));
-                Some(())
+                let enabled = !state.are_caches_disabled();
+                enabled.then(|| blocks.make_room(block, |block| state.give(block)))
             })
         };
         without_lock.or_else(with_lock).is_some()

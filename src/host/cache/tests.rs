@@ -112,7 +112,7 @@ fn a_miss_frees_large_blocks_and_a_huge_miss_frees_all() {
         let mut cache = holding(&[64, MIB, MIB + 1, 30 * MIB, 2 * MIB]);
         given(|give| cache.make_way_for(class(miss), give))
     };
-    let large = [2 * MIB, 30 * MIB, MIB + 64 * KIB];
+    let large = [30 * MIB, 2 * MIB, MIB + 64 * KIB];
     assert_eq!([freed_by(64), freed_by(8 * MIB - 256 * KIB)], [large; 2]);
     assert_eq!(freed_by(8 * MIB), [&large[..], &[MIB, 64]].concat());
 
