@@ -20,6 +20,8 @@ pub(crate) struct Class(
 );
 
 impl Class {
+    /// The class of 64 bytes.
+    pub(crate) const LEAST: Class = Class(NonZeroU64::new(1 << INDEX_BITS).unwrap());
     /// The largest size that has a class, 16 TiB.
     pub(crate) const MAX_BYTES: usize = 1 << 44;
     /// Every class of 64 KiB or more is a whole number of pages, so slabs serve none past here.
@@ -111,7 +113,7 @@ mod tests {
 
     #[test]
     fn zero_and_absurd_sizes_have_no_class() {
-        assert_eq!(Class::of(0), None);
+        assert_eq!([Class::of(0), Class::of(1)], [None, Some(Class::LEAST)]);
         assert_eq!(Class::of(Class::MAX_BYTES + 1), None);
         assert_eq!(Class::of(Class::MAX_BYTES).map(Class::size), Some(Class::MAX_BYTES));
     }

@@ -57,8 +57,10 @@ pub(crate) struct Heap {
     idle: BTreeMap<usize, usize>,
     reserved: usize,
     taken: usize,
-    /// How many blocks are taken: in all, and by the index of their class.
-    blocks: usize,
+    /// How many blocks are taken. It wraps, since it only guides how long a search is put off. As a
+    /// `usize`, it would be updated together with `taken` in a way that stalls the processor.
+    blocks: u32,
+    /// How many are taken of each class, by its index.
     counts: Vec<usize>,
 }
 
@@ -91,7 +93,7 @@ impl Heap {
         if class.index() >= self.counts.len() || !self.idle.is_empty() {
             self.note_use(block);
         }
-        self.blocks += 1;
+        self.blocks = self.blocks.wrapping_add(1);
         self.counts[class.index()] += 1;
         block
     }
@@ -109,7 +111,7 @@ impl Heap {
     #[inline(always)]
     pub(crate) fn give(&mut self, block: Block) {
         self.taken -= block.size();
-        self.blocks -= 1;
+        self.blocks = self.blocks.wrapping_sub(1);
         self.counts[block.class.index()] -= 1;
         match block.class.is_run() {
             true => self.runs.give(block.id as u32),
@@ -202,7 +204,7 @@ impl Heap {
     }
 
     pub(crate) fn blocks(&self) -> usize {
-        self.blocks
+        self.blocks as usize
     }
 
     /// Bytes of the limit that are not taken: the room, and all that is free.

@@ -28,6 +28,13 @@ impl<T: Tier> Central<T> {
         Guard { central: self, state: Some(self.state.lock()), changed: false }
     }
 
+    /// The locked state, unless caches are disabled. Nothing is queued then, so no change to it
+    /// can have a waiter to serve.
+    #[inline(always)]
+    pub(crate) fn lock_if_caching(&self) -> Option<impl DerefMut<Target = State<T>>> {
+        Some(self.state.lock()).filter(|state| !state.are_caches_disabled())
+    }
+
     /// Runs `access` on what the tier keeps under the lock. No waker is called.
     pub(crate) fn with_tier_state<R>(&self, access: impl FnOnce(&mut T::Locked) -> R) -> R {
         access(&mut self.state.lock().tier)

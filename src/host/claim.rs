@@ -216,12 +216,31 @@ impl Drop for Claim {
 /// The caller holds the block, of this pool, and nothing uses it any more.
 #[inline(never)]
 unsafe fn give_back(core: NonNull<Core>, addr: usize, id: usize, class: Class, rounding: usize) {
-    // In parts, so that it comes in registers.
+    // The block comes in parts, and so in registers.
     let block = Block { addr, id, class };
-    // SAFETY: the pool is alive while the block is held. If the cache takes the block, this
-    // thread's own reference keeps the struct.
-    let cached = unsafe { core.as_ref() }
-        .with_cache(|cache| cache.put(block).then(|| bump(&cache.counters().rounding, rounding)));
+    // SAFETY: as in `Claim::drop`.
+    let cached = unsafe { core.as_ref() }.with_recent_cache(
+        #[inline(always)]
+        |cache| cache.put(block).then(|| bump(&cache.counters().rounding, rounding)),
+    );
+    if cached.is_none() {
+        // SAFETY: the caller holds the block, and no cache has taken it.
+        unsafe { pass_on(core, addr, id, class, rounding) }
+    }
+}
+
+/// The rest of [`give_back`], kept apart so that its common case needs no stack frame.
+///
+/// # Safety
+///
+/// As for [`give_back`].
+#[inline(never)]
+unsafe fn pass_on(core: NonNull<Core>, addr: usize, id: usize, class: Class, rounding: usize) {
+    let block = Block { addr, id, class };
+    // SAFETY: as in `Claim::drop`.
+    let cached = unsafe { core.as_ref() }.with_cache(|cache| {
+        cache.put_or_pass_on(block).then(|| bump(&cache.counters().rounding, rounding))
+    });
     if cached.is_none() {
         // SAFETY: the caller holds the block, and no cache has taken it. A pool with hygiene has
         // no caches, so this always runs for one.

@@ -77,7 +77,7 @@ impl ThreadCache {
     #[inline(always)]
     pub(super) fn put(&mut self, block: Block) -> bool {
         if self.demand(block.class) == Demand::Leased
-            && self.last.is_none_or(|last| self.push(last))
+            && self.last.is_none_or(|last| self.push_if_room(last, Demand::Leased))
         {
             self.last = Some(block);
             return true;
@@ -88,8 +88,13 @@ impl ThreadCache {
     /// Adds a block to its list, if the policy and the bounds allow it.
     #[inline(always)]
     pub(super) fn push(&mut self, block: Block) -> bool {
+        self.push_if_room(block, self.demand(block.class))
+    }
+
+    #[inline(always)]
+    fn push_if_room(&mut self, block: Block, demand: Demand) -> bool {
         self.lists.bytes() + block.size() <= self.policy.cache_bytes
-            && !self.is_surplus(block.class)
+            && !self.policy.is_surplus(block.class, demand, self.lists.len(block.class))
             && self.lists.push(block)
     }
 
@@ -118,7 +123,7 @@ impl ThreadCache {
         }
         self.last.replace(block).into_iter().for_each(&mut give);
         while self.policy.evicts_more(self.lists.bytes(), self.lists.count()) {
-            self.lists.pop_largest(0).into_iter().for_each(&mut give);
+            self.lists.pop_largest(Class::LEAST).into_iter().for_each(&mut give);
         }
     }
 
@@ -126,13 +131,17 @@ impl ThreadCache {
     #[inline(always)]
     pub(super) fn make_way_for(&mut self, class: Class, mut give: impl FnMut(Block)) {
         let Some(least) = self.policy.least_freed_by_miss(class, self.variety) else { return };
-        self.last.take_if(|last| last.class.index() >= least).into_iter().for_each(&mut give);
-        iter::from_fn(|| self.lists.pop_largest(least)).for_each(give);
+        if let Some(last) = self.last.take_if(|last| last.class >= least) {
+            give(last);
+        }
+        while let Some(block) = self.lists.pop_largest(least) {
+            give(block);
+        }
     }
 
     pub(crate) fn drain(&mut self, give: impl FnMut(Block)) {
         let last = self.last.take();
-        iter::from_fn(|| self.lists.pop_largest(0)).chain(last).for_each(give);
+        iter::from_fn(|| self.lists.pop_largest(Class::LEAST)).chain(last).for_each(give);
     }
 
     #[inline(always)]

@@ -64,10 +64,14 @@ impl Depot {
         !full
     }
 
+    #[inline(always)]
+    pub(super) fn has(&self, class: Class) -> bool {
+        self.queue(class).is_some_and(|queue| !queue.is_empty())
+    }
+
     /// Returns one block of a batch, and moves the rest to a cache that has just missed the class.
-    #[inline]
     pub(super) fn supply(&self, cache: &mut ThreadCache, class: Class) -> Option<Block> {
-        let queue = self.queue(class).filter(|queue| !queue.is_empty())?;
+        let queue = self.queue(class)?;
         let fits = cache.has_room_for(class, self.policy.batch_len(class) - 1);
         let batch = if fits { queue.pop()? } else { return None };
         let mut blocks = self.remove(class, &batch);

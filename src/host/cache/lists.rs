@@ -28,7 +28,7 @@ pub(super) struct FreeLists {
     unused: u16,
     /// The size of all the blocks together, and their number.
     bytes: usize,
-    count: usize,
+    count: u16,
     /// One bit for each list that has blocks.
     stocked: [u64; CLASSES / 64],
     lists: [List; CLASSES],
@@ -59,7 +59,7 @@ impl FreeLists {
     }
 
     pub(super) fn count(&self) -> usize {
-        self.count
+        self.count.into()
     }
 
     /// Returns whether there was room for the block.
@@ -93,14 +93,17 @@ impl FreeLists {
         Some(node.block(class))
     }
 
-    /// Pops a block of the largest class that has any, if that class's index is `least` or more.
+    /// Pops a block of the largest class that has any, if that is `least` or larger.
     #[inline(always)]
-    pub(super) fn pop_largest(&mut self, least: usize) -> Option<Block> {
+    pub(super) fn pop_largest(&mut self, least: Class) -> Option<Block> {
+        if self.bytes < least.size() {
+            return None;
+        }
         // The bitmap is searched with no branch, since a processor could only guess at them.
         let ends = (0..).zip(self.stocked).map(|(word, bits)| {
             select_unpredictable(bits == 0, 0, (word + 1) * 64 - bits.leading_zeros() as usize)
         });
-        let end = ends.max().filter(|&end| end > least)?;
+        let end = ends.max().filter(|&end| end > least.index())?;
         self.pop(Class::from_index(end - 1))
     }
 

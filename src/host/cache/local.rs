@@ -12,6 +12,7 @@ use std::{
 
 use super::{Counters, SharedCache, ThreadCache};
 use crate::{
+    carve::Class,
     central::State,
     host::{Core, tier::Host},
     os::fork,
@@ -132,16 +133,28 @@ impl<'a> LocalCache<'a> {
         unsafe { self.shared.try_access(&self.core.cache_flags, access) }
     }
 
-    /// Runs `access` on the blocks and on the pool's locked state. While caches are disabled, it
-    /// must add no block to this one.
+    /// Runs `access` on the blocks and on the pool's locked state, unless caches are disabled.
     #[inline(always)]
     pub(super) fn with_lock<R>(
         self,
         access: impl FnOnce(&mut ThreadCache, &mut State<Host>) -> Option<R>,
     ) -> Option<R> {
-        let mut state = self.core.lock();
+        let mut state = self.core.lock_if_caching()?;
         // SAFETY: this is the owner, and it holds the lock that a visitor needs.
-        unsafe { self.shared.access(|blocks| access(blocks, &mut state)) }
+        unsafe {
+            self.shared.access(
+                #[inline(always)]
+                |blocks| access(blocks, &mut state),
+            )
+        }
+    }
+
+    /// Notes that this thread leases the class, even while caches are disabled.
+    #[cold]
+    pub(super) fn note_demand(self, class: Class) {
+        let _state = self.core.lock();
+        // SAFETY: this is the owner, and it holds the lock that a visitor needs.
+        unsafe { self.shared.access(|blocks| blocks.note_demand(class)) }
     }
 
     /// Bytes in the depot and in other threads' caches.

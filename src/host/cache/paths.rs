@@ -23,29 +23,40 @@ impl LocalCache<'_> {
     /// address and id, which come back in registers as a whole block would not.
     #[inline(never)]
     fn take_slowly(self, class: Class) -> Option<(NonZero<usize>, usize)> {
-        let cached = self.with_blocks(|blocks| {
+        let passed_on = if self.core.tier.depot.has(class) { self.take_batch(class) } else { None };
+        let block = passed_on.or_else(
+            #[inline(always)]
+            || self.carve(class),
+        )?;
+        Some((NonZero::new(block.addr)?, block.id))
+    }
+
+    #[inline(never)]
+    fn take_batch(self, class: Class) -> Option<Block> {
+        let block = self.with_blocks(|blocks| {
             blocks.note_demand(class);
             self.core.tier.depot.supply(blocks, class)
         });
-        let block =
-            cached.inspect(|_| bump(&self.counters().hits, 1)).or_else(|| self.carve(class))?;
-        Some((NonZero::new(block.addr)?, block.id))
+        block.inspect(|_| bump(&self.counters().hits, 1))
     }
 
     /// Carves a block, unless dropped copies must be collected or other caches emptied first.
     #[inline(always)]
     fn carve(self, class: Class) -> Option<Block> {
-        self.with_lock(|blocks, state| {
-            if state.are_caches_disabled() || state.tier.inbox.collection_is_due() {
+        let carved = self.with_lock(
+            #[inline(always)]
+            |blocks, state| {
                 blocks.note_demand(class);
-                return None;
-            }
-            blocks.make_way_for(class, |block| state.give(block));
-            if self.core.needs_empty_caches(class) && self.cached_elsewhere(state) > 0 {
-                return None;
-            }
-            state.take(class)
-        })
+                blocks.make_way_for(class, |block| state.give(block));
+                let must_wait = state.tier.inbox.collection_is_due()
+                    || self.core.needs_empty_caches(class) && self.cached_elsewhere(state) > 0;
+                Some(if must_wait { None } else { state.take(class) })
+            },
+        );
+        if carved.is_none() {
+            self.note_demand(class);
+        }
+        carved?
     }
 
     /// The warm drop. It returns whether the block was kept.
@@ -54,18 +65,23 @@ impl LocalCache<'_> {
         self.with_blocks(|blocks| blocks.put_last(block).then_some(())).is_some()
     }
 
+    /// Keeps the block, if no other has to be freed for it.
+    #[inline(always)]
+    pub(in crate::host) fn put(self, block: Block) -> bool {
+        self.with_blocks(|blocks| blocks.put(block).then_some(())).is_some()
+    }
+
     /// Keeps a block or passes it on. It returns false only if caches are disabled.
     #[inline]
-    pub(in crate::host) fn put(self, block: Block) -> bool {
-        let without_lock = self.with_blocks(|blocks| {
-            let depot = &self.core.tier.depot;
-            (blocks.put(block) || blocks.is_surplus(block.class) && depot.absorb(blocks, block))
-                .then_some(())
+    pub(in crate::host) fn put_or_pass_on(self, block: Block) -> bool {
+        let without_lock = self.with_blocks(|blocks| match blocks.is_surplus(block.class) {
+            true => self.core.tier.depot.absorb(blocks, block).then_some(()),
+            false => blocks.put(block).then_some(()),
         });
         let with_lock = || {
             self.with_lock(|blocks, state| {
-                let enabled = !state.are_caches_disabled();
-                enabled.then(|| blocks.make_room(block, |block| state.give(block)))
+                blocks.make_room(block, |block| state.give(block));
+                Some(())
             })
         };
         without_lock.or_else(with_lock).is_some()

@@ -12,6 +12,8 @@
 
 #![forbid(unsafe_code)]
 
+use std::hint::select_unpredictable;
+
 use crate::{MIB, carve::Class};
 
 /// A cache holds at most this fraction of the limit. More would fragment a pool that is tight.
@@ -61,24 +63,24 @@ pub(crate) struct Policy {
     /// The most bytes in one thread's cache, besides its last block.
     pub(super) cache_bytes: usize,
     batch_bytes: usize,
-    /// The index of the least class that is large.
-    least_large: usize,
+    least_large: Class,
 }
 
 impl Policy {
     pub(crate) fn new(limit: usize) -> Policy {
         let cache_bytes = (limit / SHARE_OF_LIMIT).min(MAX_CACHE_BYTES);
-        let least_large = Class::of(cache_bytes / LARGE_BLOCK + 1).map_or(0, Class::index);
+        let least_large = Class::of(cache_bytes / LARGE_BLOCK + 1).expect("it is a small size");
         Policy { cache_bytes, batch_bytes: BATCH_BYTES.min(cache_bytes / 2), least_large }
     }
 
-    /// The index of the least class that a miss of `class` frees, if it frees any.
+    /// The least class that a miss of `class` frees, if it frees any.
     ///
     /// `variety` is the size of one block of each class that the thread has leased. While all of
     /// those fit in the cache, misses soon stop by themselves, and freeing would only prolong them.
     #[inline(always)]
-    pub(super) fn least_freed_by_miss(self, class: Class, variety: usize) -> Option<usize> {
-        let least = if class.size() >= self.cache_bytes / HUGE_MISS { 0 } else { self.least_large };
+    pub(super) fn least_freed_by_miss(self, class: Class, variety: usize) -> Option<Class> {
+        let is_huge = class.size() >= self.cache_bytes / HUGE_MISS;
+        let least = select_unpredictable(is_huge, Class::LEAST, self.least_large);
         (variety > self.cache_bytes).then_some(least)
     }
 

@@ -62,10 +62,7 @@ fn the_bounds_follow_the_limit() {
 #[test]
 fn the_last_block_may_have_any_size_and_others_go_beside_it() {
     let (mut cache, huge, small) = (leasing(&[GIB, KIB]), block(GIB), block(KIB));
-    assert_eq!(
-        [cache.put_last(huge), cache.put_last(small), cache.put(small)],
-        [true, false, true]
-    );
+    assert!(cache.put_last(huge) && !cache.put_last(small) && cache.put(small));
     assert_eq!((cache.bytes(), cache.put(block(GIB))), (GIB + KIB, false));
     assert_eq!(
         [2 * GIB, KIB, GIB].map(|len| cache.take(class(len))),
@@ -182,6 +179,7 @@ fn the_depot_supplies_only_a_cache_with_room_for_the_batch() {
         let supplied = depot.supply(&mut cache, class(32 * KIB)).is_some();
         let moved = if supplied { (31 * 32 * KIB, 0) } else { (0, MIB) };
         assert_eq!((cache.bytes() - before, depot.bytes()), moved);
+        assert_eq!(depot.has(class(32 * KIB)), !supplied);
         supplied
     };
     assert!(is_supplied(&[(MIB, 31), (16 * KIB, 2)]) && !is_supplied(&[(MIB, 31), (16 * KIB, 3)]));
