@@ -127,7 +127,9 @@ pub enum Error {
     WrongContext { memory_device: usize, stream_device: usize, buffer: Returned },
 
     /// The stream is capturing a graph. Nothing was queued, and the capture is intact.
-    #[error("the stream is capturing a graph; lease and copy before the capture, or after it")]
+    #[error(
+        "the stream is capturing a graph; lease and copy before the capture, after it, or through a `Capture`"
+    )]
     #[non_exhaustive]
     Capturing { buffer: Returned },
 

@@ -13,6 +13,11 @@ mod staging;
 // Marks the public types as safe to use after a caught panic.
 mod unwind;
 
+// CUDA graphs that own their memory.
+mod graph;
+// A paged KV cache, ordered by page.
+mod paged;
+
 // The device pool, and the order between the uses of its leases.
 mod device;
 // The caller's own memory, pinned in place.
@@ -68,8 +73,10 @@ pub use crate::{
     driver::{MemoryKind, PointerInfo, context, pointer_info},
     error::{Error, PoolKind, Result, Returned, Shortage},
     flight::{Buffer, CopyRange, InFlight, Loan, Pitched, WorkResult},
+    graph::{Capture, CapturedView, DeviceKey, Graph, HostKey},
     host::{Builder, Config, Lease, LeaseBox, Pool, SharedLease},
     os::file::open_direct,
+    paged::{Page, PageGuard, PagedCache, Transfer},
     registered::{ReadOnly, ReadWrite, RegisterFlags, Registered},
     source::Source,
     staging::{Packer, Part},

@@ -15,8 +15,8 @@
 use std::panic::{RefUnwindSafe, UnwindSafe};
 
 use crate::{
-    Buffer, DeviceLease, DevicePool, DeviceView, DeviceViewMut, InFlight, Lease, LeaseBox,
-    PendingSlice, Pod, Pool, Registered, SharedLease,
+    Buffer, DeviceLease, DevicePool, DeviceView, DeviceViewMut, Graph, InFlight, Lease, LeaseBox,
+    Page, PagedCache, PendingSlice, Pod, Pool, Registered, SharedLease, Transfer,
 };
 
 macro_rules! unwind_safe {
@@ -38,4 +38,8 @@ unwind_safe! {
     [T: Pod] DeviceView<'_, T>,
     [T: Pod] DeviceViewMut<'_, T>,
     [T] PendingSlice<T>,
+    [T: Pod] PagedCache<T>,
+    [T: Pod] Page<T>,
+    [T: Pod] Transfer<T>,
+    [] Graph,
 }

@@ -21,6 +21,8 @@ mod device;
 mod files;
 mod growth;
 mod leases;
+mod paging;
+mod ranges;
 mod report;
 mod scaling;
 mod traces;
@@ -42,6 +44,8 @@ enum Group {
     Scaling,
     Copies,
     Staging,
+    Ranges,
+    Paging,
     Device,
     Growth,
     Awaiting,
@@ -98,6 +102,8 @@ fn main() -> Result<()> {
             (_, None) => println!("# {group:?} skipped: it needs a GPU"),
             (Group::Copies, Some(gpu)) => copies::pinned(gpu)?,
             (Group::Staging, Some(gpu)) => copies::staged(gpu)?,
+            (Group::Ranges, Some(gpu)) => ranges::run(gpu)?,
+            (Group::Paging, Some(gpu)) => paging::run(gpu)?,
             (Group::Device, Some(gpu)) => device::run(gpu)?,
             (Group::Growth, Some(gpu)) => growth::run(gpu)?,
             (Group::Awaiting, Some(gpu)) => awaiting::run(gpu)?,

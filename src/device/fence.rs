@@ -140,7 +140,7 @@ impl Drop for Recorder {
 }
 
 /// An event that follows some work on one stream.
-pub(super) struct Fence {
+pub(crate) struct Fence {
     event: ManuallyDrop<CudaEvent>,
     pub(super) stream: StreamId,
     /// That stream, as the tracker's. It is declared before the recorder so as to drop first.

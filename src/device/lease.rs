@@ -3,13 +3,19 @@
 use std::{marker::PhantomData, sync::Arc};
 
 use bytemuck::Pod;
+use cudarc::driver::CudaStream;
 
 use super::{
     claim::Claim,
+    fence::Fence,
     uses::Retired,
     view::{Span, readable, writable},
 };
-use crate::{Error, Result, driver::StreamState, raw::RawTable};
+use crate::{
+    Error, Result,
+    driver::{Fault, StreamState},
+    raw::RawTable,
+};
 
 /// Each claim, with the length of its lease in bytes.
 static OUT: RawTable<(Claim, usize)> = RawTable::new();
@@ -60,6 +66,24 @@ impl<T: Pod> DeviceLease<T> {
             self.claim.uses.get_mut().current.unshare();
         }
         self.span()
+    }
+
+    pub(crate) fn into_bytes(self) -> DeviceLease<u8> {
+        DeviceLease::new(self.claim, self.address, self.len * size_of::<T>())
+    }
+
+    pub(crate) fn address(&self) -> u64 {
+        self.address
+    }
+
+    /// A fence after all that is queued on `stream` now, for leases of any pool of this context.
+    pub(crate) fn fence_after(&self, stream: &CudaStream) -> Result<Arc<Fence>, Fault> {
+        self.claim.owner().recorder.mark(stream)?.ok_or(Fault::capturing("cuEventRecord"))
+    }
+
+    /// Makes the block's later uses follow work that was queued without the lease's knowledge.
+    pub(crate) fn follow(&mut self, work: Result<Arc<Fence>, Fault>) {
+        self.claim.uses.get_mut().follow_fence(work);
     }
 
     /// Gives up the guard but keeps the block, until [`from_raw`](Self::from_raw) is given this

@@ -24,6 +24,7 @@ mod uses;
 mod view;
 
 pub use builder::DeviceBuilder;
+pub(crate) use fence::Fence;
 pub use handoff::PendingSlice;
 pub use kernel::KernelArg;
 pub use lease::DeviceLease;

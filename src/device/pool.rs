@@ -215,16 +215,31 @@ impl DevicePool {
         stream: &Arc<CudaStream>,
         wait: Wait,
     ) -> Result<DeviceLease<T>> {
-        let request = self.request(Layout::new::<T>(), len, stream)?;
-        let Some(class) = request.class else { return Ok(self.finish(&request, None)) };
-        let entry = match self.take_cached(class, &request) {
+        self.serve(&self.request(Layout::new::<T>(), len, stream)?, wait)
+    }
+
+    /// As [`Self::lease`], for a stream that has begun to capture since `home` was its identity.
+    pub(crate) fn lease_in_capture<T: Pod>(
+        &self,
+        len: usize,
+        stream: &Arc<CudaStream>,
+        home: StreamId,
+    ) -> Result<DeviceLease<T>> {
+        self.core().process.check()?;
+        self.serve(&self.request_on(Layout::new::<T>(), len, stream, home)?, Wait::ForCopies)
+    }
+
+    #[inline]
+    fn serve<T: Pod>(&self, request: &Request<'_>, wait: Wait) -> Result<DeviceLease<T>> {
+        let Some(class) = request.class else { return Ok(self.finish(request, None)) };
+        let entry = match self.take_cached(class, request) {
             Some(entry) => entry,
             None => {
                 let acquire = || self.core().acquire(class, request.bytes, wait);
-                self.adopt(self.take_free(class, request.home).map_or_else(acquire, Ok)?, &request)
+                self.adopt(self.take_free(class, request.home).map_or_else(acquire, Ok)?, request)
             }
         };
-        Ok(self.finish(&request, Some(entry)))
+        Ok(self.finish(request, Some(entry)))
     }
 
     #[inline]
@@ -234,8 +249,18 @@ impl DevicePool {
         len: usize,
         stream: &'a Arc<CudaStream>,
     ) -> Result<Request<'a>> {
+        self.request_on(element, len, stream, StreamState::of_shared(stream)?.refuse_capture()?)
+    }
+
+    #[inline]
+    fn request_on<'a>(
+        &self,
+        element: Layout,
+        len: usize,
+        stream: &'a Arc<CudaStream>,
+        home: StreamId,
+    ) -> Result<Request<'a>> {
         driver::same_context(&self.shares[0].0.recorder.context, stream)?;
-        let home = StreamState::of_shared(stream)?.refuse_capture()?;
         let bytes = element.size() as u128 * len as u128;
         let padded =
             bytes.next_multiple_of(ALIGN as u128) + element.align().saturating_sub(ALIGN) as u128;

@@ -152,13 +152,17 @@ impl Uses {
 
     /// Makes every later use wait for all that is queued on `stream` now.
     pub(super) fn follow(&mut self, recorder: &Arc<Recorder>, stream: &CudaStream) {
-        match recorder.mark(stream) {
-            Ok(Some(fence)) => {
+        recorder.mark(stream).transpose().into_iter().for_each(|work| self.follow_fence(work));
+    }
+
+    /// Makes every later use wait for a fence, or retires the block if that could not be recorded.
+    pub(super) fn follow_fence(&mut self, work: Result<Arc<Fence>, Fault>) {
+        match work {
+            Ok(fence) => {
                 self.inherited.retain(|earlier| !earlier.stream.is(fence.stream));
                 self.inherited.push(fence);
                 self.covered = false;
             }
-            Ok(None) => {}
             Err(fault) => self.retired = Some(Retired::Lost(Some(fault))),
         }
     }

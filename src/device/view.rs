@@ -3,8 +3,9 @@
 use std::{marker::PhantomData, ops::RangeBounds};
 
 use bytemuck::Pod;
+use cudarc::driver::{CudaStream, SyncOnDrop};
 
-use super::claim::Claim;
+use super::{claim::Claim, uses::Access};
 use crate::{Error, Result, flight};
 
 /// Elements of a claim, of a type that the holder knows.
@@ -64,6 +65,11 @@ impl<'a, T: Pod> DeviceView<'a, T> {
     /// Views the same bytes as another type, if their length and alignment suit it.
     pub fn cast<U: Pod>(self) -> Result<DeviceView<'a, U>> {
         Ok(DeviceView(self.0.cast::<T, U>()?, PhantomData))
+    }
+
+    /// Begins a use that may write, for a caller that has the lease to itself.
+    pub(crate) fn guard_as_writer(self, stream: &'a CudaStream) -> SyncOnDrop<'a> {
+        self.0.claim.guard(stream, Access::Write)
     }
 
     fn span(&self) -> Span<'a> {

@@ -1,6 +1,6 @@
 //! Loading the driver, and the table of its functions.
 
-#![allow(non_snake_case)]
+#![allow(non_snake_case, clippy::too_many_arguments)]
 
 use std::{
     ffi::{c_char, c_int, c_uint, c_void},
@@ -130,6 +130,27 @@ functions! {
     cuStreamIsCapturing(stream: Handle, status: *mut c_uint);
     cuStreamSynchronize(stream: Handle);
     cuStreamWaitEvent(stream: Handle, event: Handle, flags: c_uint);
+
+    cuStreamBeginCapture_v2(stream: Handle, mode: c_uint);
+    cuStreamGetCaptureInfo(stream: Handle, status: *mut c_uint, id: *mut u64);
+    cuStreamEndCapture(stream: Handle, graph: *mut Handle);
+    cuGraphInstantiateWithFlags(executable: *mut Handle, graph: Handle, flags: u64);
+    cuGraphLaunch(executable: Handle, stream: Handle);
+    cuGraphDestroy(graph: Handle);
+    cuGraphExecDestroy(executable: Handle);
+
+    cuLibraryLoadData(
+        library: *mut Handle, code: *const c_void,
+        jit_options: *mut c_void, jit_values: *mut c_void, jit_count: c_uint,
+        options: *mut c_void, values: *mut c_void, count: c_uint
+    );
+    cuLibraryGetKernel(kernel: *mut Handle, library: Handle, name: *const c_char);
+    cuKernelGetFunction(function: *mut Handle, kernel: Handle);
+    cuLaunchKernel(
+        function: Handle, grid_x: c_uint, grid_y: c_uint, grid_z: c_uint,
+        block_x: c_uint, block_y: c_uint, block_z: c_uint, shared_bytes: c_uint,
+        stream: Handle, arguments: *mut *mut c_void, extra: *mut *mut c_void
+    );
 
     cuEventCreate(event: *mut Handle, flags: c_uint);
     cuEventDestroy_v2(event: Handle);

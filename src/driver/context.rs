@@ -54,6 +54,7 @@ pub(crate) fn same_context(memory: &CudaContext, stream: &CudaStream) -> Result<
 #[derive(Clone, Copy)]
 pub(crate) enum Attribute {
     ConcurrentManagedAccess = 89,
+    HostPointerForRegisteredMemory = 91,
     VirtualMemoryManagement = 102,
     MemoryPools = 115,
     HostNumaId = 134,

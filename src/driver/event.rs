@@ -89,7 +89,7 @@ impl EventRef<'_> {
     pub(crate) fn wait(self) -> Result<(), Fault> {
         let backoff = Backoff::new();
         while !self.is_done()? {
-            backoff.pause();
+            backoff.pause_for_result();
         }
         Ok(())
     }

@@ -12,6 +12,11 @@ impl Fault {
         Fault { call, code: error.0 as u32 }
     }
 
+    /// For a call that was not made because its stream is capturing.
+    pub(crate) fn capturing(call: &'static str) -> Fault {
+        Fault { call, code: Fault::CAPTURE_IMPLICIT }
+    }
+
     /// The error for queued work whose end this fault has hidden.
     pub(crate) fn lost(self) -> Error {
         Error::Lost { call: self.call, code: self.code, name: self.name() }

@@ -9,6 +9,8 @@ pub(crate) mod copy;
 mod current;
 mod event;
 mod fault;
+pub(crate) mod graph;
+pub(crate) mod kernel;
 pub(crate) mod memory;
 mod pointer;
 pub(crate) mod stream;

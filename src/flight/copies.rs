@@ -4,7 +4,7 @@ use std::{ops::RangeBounds, ptr, sync::Arc};
 
 use cudarc::driver::{CudaStream, DevicePtr, DevicePtrMut};
 
-use super::{Buffer, CopyRange, InFlight, Pitched, Submission, launch, resolve};
+use super::{CopyRange, HostBuffer, InFlight, Pitched, Scatter, Submission, launch, resolve};
 use crate::{Error, Result, driver::copy::Direction, pointer_info};
 
 /// A buffer that only its flight can reach while it flies, so that the GPU may write to it.
@@ -12,7 +12,7 @@ use crate::{Error, Result, driver::copy::Direction, pointer_info};
 /// # Safety
 ///
 /// The memory is writable, and no reference to it exists apart from the buffer.
-pub(crate) unsafe trait Exclusive: Buffer {}
+pub(crate) unsafe trait Exclusive: HostBuffer {}
 
 /// The addresses of a buffer that is on loan to queued work.
 ///
@@ -44,13 +44,13 @@ pub struct Loan<T> {
 pub type WorkResult = std::result::Result<(), Box<dyn std::error::Error + Send + Sync>>;
 
 /// The device side of a copy, which fixes its direction.
-pub(crate) trait DeviceSide<'a, B: Buffer> {
+pub(crate) trait DeviceSide<'a, B: HostBuffer> {
     const DIRECTION: Direction;
     fn len(&self) -> usize;
     fn address(self, submission: &mut Submission<'a>) -> Result<u64>;
 }
 
-impl<'a, B: Buffer, D: DevicePtrMut<B::Item> + ?Sized> DeviceSide<'a, B> for &'a mut D {
+impl<'a, B: HostBuffer, D: DevicePtrMut<B::Item> + ?Sized> DeviceSide<'a, B> for &'a mut D {
     const DIRECTION: Direction = Direction::Up;
 
     fn len(&self) -> usize {
@@ -78,14 +78,14 @@ impl<'a, B: Exclusive, D: DevicePtr<B::Item> + ?Sized> DeviceSide<'a, B> for &'a
 
 /// Copies the rectangle that `shape` gives for the host buffer's length.
 #[inline]
-pub(crate) fn pitched<'a, B: Buffer, D: DeviceSide<'a, B>>(
+pub(crate) fn pitched<'a, B: HostBuffer, D: DeviceSide<'a, B>>(
     buffer: B,
     device: D,
     stream: &'a Arc<CudaStream>,
     shape: impl FnOnce(usize) -> Result<Pitched>,
 ) -> Result<InFlight<B>> {
     launch(buffer, stream, |launch| {
-        let (host, len) = launch.extent;
+        let (host, len) = launch.extent();
         let shape = shape(len)?;
         shape.check(len, device.len())?;
         let device = device.address(&mut launch.submission)?;
@@ -96,7 +96,7 @@ pub(crate) fn pitched<'a, B: Buffer, D: DeviceSide<'a, B>>(
 }
 
 #[inline]
-pub(crate) fn range<'a, B: Buffer>(
+pub(crate) fn range<'a, B: HostBuffer>(
     buffer: B,
     bounds: impl RangeBounds<usize>,
     device: impl DeviceSide<'a, B>,
@@ -105,14 +105,14 @@ pub(crate) fn range<'a, B: Buffer>(
     pitched(buffer, device, stream, |len| Ok(Pitched::row(resolve(bounds, len)?, 0)))
 }
 
-pub(crate) fn ranges<'a, B: Buffer, D: DeviceSide<'a, B>>(
+pub(crate) fn ranges<'a, B: HostBuffer, D: DeviceSide<'a, B>>(
     buffer: B,
     ranges: &[CopyRange],
     devices: Vec<D>,
     stream: &'a Arc<CudaStream>,
 ) -> Result<InFlight<B>> {
     launch(buffer, stream, |launch| {
-        let (host, len) = launch.extent;
+        let (host, len) = launch.extent();
         let mut used = vec![false; devices.len()];
         for (index, CopyRange { host, buffer, offset }) in ranges.iter().enumerate() {
             let device = devices.get(*buffer).ok_or_else(|| {
@@ -129,21 +129,32 @@ pub(crate) fn ranges<'a, B: Buffer, D: DeviceSide<'a, B>>(
         let addresses = (devices.into_iter().zip(used))
             .map(|(device, used)| if used { device.address(&mut launch.submission) } else { Ok(0) })
             .collect::<Result<Vec<_>>>()?;
-        ranges.iter().try_for_each(|range| {
-            let row = Pitched::row(range.host.clone(), range.offset);
-            // SAFETY: as in `pitched`.
-            unsafe { launch.copy(D::DIRECTION, row.at::<B::Item>(host, addresses[range.buffer])) }
-        })
+        let (size, mut scatter) = (size_of::<B::Item>(), Scatter::new(D::DIRECTION, ranges.len()));
+        let mut previous = None;
+        for CopyRange { host: elements, buffer, offset } in ranges {
+            let device = addresses[*buffer] + (offset * size) as u64;
+            let same_buffers = previous.replace(buffer) == Some(buffer);
+            scatter.push(host + elements.start * size, device, elements.len() * size, same_buffers);
+        }
+        let (buffer, submission, queued) = launch.parts();
+        let kernel = || {
+            let tables = buffer.tables().filter(|_| !scatter.overlaps())?;
+            let seen_at = buffer.device_address(stream.context())?;
+            Some((tables, seen_at.wrapping_sub(host as u64)))
+        };
+        // SAFETY: every range was checked against both buffers, which the flight and the submission
+        // keep. Only an exclusive buffer has a device side that copies down.
+        unsafe { scatter.queue(kernel, |_| buffer.is_managed(), submission, queued) }
     })
 }
 
-pub(crate) fn lend<B: Buffer>(
+pub(crate) fn lend<B: HostBuffer>(
     buffer: B,
     stream: &Arc<CudaStream>,
     work: impl FnOnce(Loan<B::Item>) -> WorkResult,
 ) -> Result<InFlight<B>> {
     launch(buffer, stream, |launch| {
-        let (host, len) = (ptr::with_exposed_provenance_mut(launch.extent.0), launch.extent.1);
+        let (host, len) = (ptr::with_exposed_provenance_mut(launch.extent().0), launch.extent().1);
         let device = match len * size_of::<B::Item>() {
             0 => 0,
             _ => pointer_info(stream.context(), host)?.device_address.ok_or_else(|| {

@@ -66,6 +66,11 @@ impl<B: Buffer> InFlight<B> {
         Ok(self.marker().map_or(Ok(()), |marker| marker.event.get().hold_back(stream, &scope))?)
     }
 
+    /// What the flight owns, for work that is ordered after it on the device.
+    pub(crate) fn owned(&self) -> Result<&B> {
+        self.queued.as_ref().map(|(buffer, _)| buffer).ok_or_else(already_awaited)
+    }
+
     fn marker(&self) -> Option<&Marker> {
         self.queued.as_ref().map(|(_, marker)| marker)
     }
@@ -73,11 +78,11 @@ impl<B: Buffer> InFlight<B> {
     fn finish(&mut self, ended: Result<(), Fault>) -> Result<B> {
         self.interest = None;
         let Some((buffer, marker)) = self.queued.take() else {
-            return Err(Error::invalid("this copy has already been awaited for its buffer"));
+            return Err(already_awaited());
         };
         match ended {
             Ok(()) => {
-                buffer.work_ended(marker.event);
+                buffer.work_ended(marker.into_event());
                 Ok(buffer)
             }
             Err(fault) => {
@@ -86,6 +91,10 @@ impl<B: Buffer> InFlight<B> {
             }
         }
     }
+}
+
+fn already_awaited() -> Error {
+    Error::invalid("this copy has already been awaited for its buffer")
 }
 
 impl<B: Buffer> Future for InFlight<B> {
@@ -123,7 +132,7 @@ impl<B: Buffer> Drop for InFlight<B> {
 
 impl<B: Buffer> fmt::Debug for InFlight<B> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let len = self.queued.as_ref().map(|(buffer, _)| buffer.extent().1);
+        let len = self.queued.as_ref().map(|(buffer, _)| buffer.elements());
         f.debug_struct("InFlight").field("len", &len.unwrap_or(0)).finish_non_exhaustive()
     }
 }

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use cudarc::driver::CudaStream;
 
-use super::{Buffer, InFlight, Marker, Submission};
+use super::{Buffer, HostBuffer, InFlight, Marker, Submission};
 use crate::{
     Result,
     driver::{
@@ -17,8 +17,6 @@ use crate::{
 /// buffer still outlasts whatever was queued.
 pub(crate) struct Launch<'a, B: Buffer> {
     held: Option<(B, Arc<Event>)>,
-    /// The address of the buffer's first element, and the number of elements.
-    pub(crate) extent: (usize, usize),
     /// Whether any work that uses the buffer may have been queued.
     pub(crate) queued: bool,
     pub(crate) submission: Submission<'a>,
@@ -37,8 +35,7 @@ pub(crate) fn launch<'a, B: Buffer>(
         Ok(ready) => ready,
         Err(error) => return Err(error.with_buffer(buffer)),
     };
-    let extent = buffer.extent();
-    let mut launch = Launch { held: Some((buffer, event)), extent, queued: false, submission };
+    let mut launch = Launch { held: Some((buffer, event)), queued: false, submission };
     match queue(&mut launch) {
         Ok(()) => launch.mark(),
         Err(error) if launch.queued => Err(error),
@@ -46,7 +43,13 @@ pub(crate) fn launch<'a, B: Buffer>(
     }
 }
 
-impl<B: Buffer> Launch<'_, B> {
+impl<B: HostBuffer> Launch<'_, B> {
+    /// The address of the buffer's first element, and the number of elements.
+    #[inline]
+    pub(crate) fn extent(&self) -> (usize, usize) {
+        self.buffer().extent()
+    }
+
     /// Queues a copy.
     ///
     /// # Safety
@@ -56,12 +59,24 @@ impl<B: Buffer> Launch<'_, B> {
     #[inline]
     pub(crate) unsafe fn copy(&mut self, direction: Direction, rows: Rows) -> Result<()> {
         let Submission { stream, scope, .. } = &self.submission;
-        let managed = self.held.as_ref().is_some_and(|(buffer, _)| buffer.is_managed());
+        let managed = self.buffer().is_managed();
         // SAFETY: the rows lie in the host buffer, which the flight owns from here on, and in a
         // device buffer that is kept until the copy has ended.
         unsafe { copy::transfer(direction, Rows { managed, ..rows }, stream, scope)? };
         self.queued = true;
         Ok(())
+    }
+}
+
+impl<'a, B: Buffer> Launch<'a, B> {
+    #[inline]
+    pub(crate) fn buffer(&self) -> &B {
+        &self.held.as_ref().expect("not marked yet").0
+    }
+
+    /// For work that needs the buffer, the submission and the flag `queued` all at once.
+    pub(crate) fn parts(&mut self) -> (&mut B, &Submission<'a>, &mut bool) {
+        (&mut self.held.as_mut().expect("not marked yet").0, &self.submission, &mut self.queued)
     }
 
     #[inline]
@@ -69,7 +84,10 @@ impl<B: Buffer> Launch<'_, B> {
         let (buffer, event) = self.held.take().expect("marked once");
         buffer.work_queued();
         match Marker::record(event, &self.submission) {
-            Ok(marker) => Ok(InFlight::new(buffer, marker)),
+            Ok(marker) => {
+                buffer.work_marked(&marker);
+                Ok(InFlight::new(buffer, marker))
+            }
             Err(fault) => {
                 buffer.lose(fault);
                 Err(fault.lost())

@@ -18,7 +18,7 @@ static CLOCK: CachePadded<AtomicU64> = CachePadded::new(AtomicU64::new(0));
 /// Where a mark stands in its stream.
 #[derive(Clone, Copy)]
 pub(crate) struct Position {
-    pub(super) stream: StreamId,
+    pub(crate) stream: StreamId,
     /// The clock before and after the record call.
     pub(super) began: u64,
     pub(super) ended: u64,
@@ -27,7 +27,7 @@ pub(crate) struct Position {
 impl Position {
     /// Whether this mark is certain to be reached before `later`. Marks that two threads recorded
     /// at the same time have no known order.
-    pub(super) fn precedes(self, later: Position) -> bool {
+    pub(crate) fn precedes(self, later: Position) -> bool {
         self.stream.is(later.stream) && self.ended < later.began
     }
 }
@@ -42,7 +42,7 @@ pub(crate) struct Marker {
 
 impl Marker {
     #[inline]
-    pub(super) fn record(event: Arc<Event>, work: &Submission<'_>) -> Result<Marker, Fault> {
+    pub(crate) fn record(event: Arc<Event>, work: &Submission<'_>) -> Result<Marker, Fault> {
         let Submission { stream, id, scope, .. } = work;
         let began = CLOCK.load(SeqCst);
         event.get().record(stream, scope)?;
@@ -53,6 +53,20 @@ impl Marker {
             position,
             _stream: RestoreContextOnDrop::new(stream),
         })
+    }
+
+    /// The same mark, for another of the buffers that one piece of work uses.
+    pub(crate) fn share(&self) -> Marker {
+        Marker {
+            event: Arc::clone(&self.event),
+            position: self.position,
+            _stream: RestoreContextOnDrop::new(&self._stream),
+            _reads: Reads::default(),
+        }
+    }
+
+    pub(crate) fn into_event(self) -> Arc<Event> {
+        self.event
     }
 }
 
@@ -73,8 +87,9 @@ impl Events {
         }
     }
 
+    /// An event that others still hold is left to them, since recording it again would move their mark.
     pub(crate) fn give(&self, events: impl IntoIterator<Item = Arc<Event>>) {
-        self.0.lock().extend(events);
+        self.0.lock().extend(events.into_iter().filter(|event| Arc::strong_count(event) == 1));
     }
 
     pub(crate) fn clear(&self) {

@@ -36,6 +36,11 @@ macro_rules! upload_methods {
         /// As [`upload`](Self::upload), for many ranges in any of the device buffers `dsts`, all
         /// under one event. Every range is checked before the first is queued, and an error
         /// names the range at fault by its index.
+        ///
+        /// Neighbours are merged, and many short ranges move in one launch of a
+        /// [kernel](crate::Builder::copy_kernel). That is fastest where their addresses and lengths
+        /// are multiples of 16 bytes. If any two write the same element, all are copied one by one,
+        /// so the later one wins.
         pub fn upload_ranges<'a, D: cudarc::driver::DevicePtrMut<T> + 'a>(
             self,
             ranges: &[$crate::CopyRange],
@@ -110,7 +115,8 @@ macro_rules! download_methods {
 
         /// As [`download`](Self::download), for many ranges in any of the device buffers `srcs`,
         /// all under one event. Every range is checked before the first is queued, and an error
-        /// names the range at fault by its index.
+        /// names the range at fault by its index. They move as in
+        /// [`upload_ranges`](Self::upload_ranges).
         pub fn download_ranges<'a, D: cudarc::driver::DevicePtr<T> + 'a>(
             self,
             ranges: &[$crate::CopyRange],

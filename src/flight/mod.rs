@@ -9,6 +9,7 @@ mod marker;
 mod methods;
 mod queues;
 mod readers;
+mod scatter;
 mod shapes;
 mod submission;
 mod watcher;
@@ -25,6 +26,7 @@ pub(crate) use marker::{Events, Marker, Position};
 pub(crate) use methods::{download_methods, upload_methods};
 pub(crate) use queues::{Probe, Queues};
 pub(crate) use readers::Reads;
+pub(crate) use scatter::{Scatter, Tables};
 pub(crate) use shapes::resolve;
 pub use shapes::{CopyRange, Pitched};
 pub(crate) use submission::Submission;
@@ -34,7 +36,8 @@ use crate::{
     driver::{Event, Fault},
 };
 
-/// A host buffer that an [`InFlight`] can own. Only this crate's buffers are one.
+/// What an [`InFlight`] can own: one of this crate's host buffers, a [`Transfer`](crate::Transfer)
+/// or a [`Graph`](crate::Graph).
 ///
 /// ```
 /// use pinpool::{Buffer, InFlight, Result};
@@ -45,12 +48,12 @@ use crate::{
 /// # Ok::<(), pinpool::Error>(())
 /// ```
 #[expect(private_bounds, reason = "a public bound would let users call its methods")]
-pub trait Buffer: HostBuffer {}
+pub trait Buffer: Owned {}
 
-impl<B: HostBuffer> Buffer for B {}
+impl<B: Owned> Buffer for B {}
 
-/// What a flight needs from its buffer. Its memory must not move or be freed while it is alive.
-pub(crate) trait HostBuffer: Sized + Send + Sync + Unpin + 'static {
+/// One range of host memory that can be copied.
+pub(crate) trait HostBuffer: Owned {
     type Item;
 
     /// The address of the first element, and the number of elements.
@@ -58,11 +61,26 @@ pub(crate) trait HostBuffer: Sized + Send + Sync + Unpin + 'static {
 
     fn is_managed(&self) -> bool;
 
+    /// Where the copy kernel's tables for this buffer come from, unless it may not use the kernel.
+    fn tables(&self) -> Option<&dyn Tables>;
+
+    /// Where kernels of the context see the first element, if they can.
+    fn device_address(&self, context: &CudaContext) -> Option<u64>;
+}
+
+/// What a flight needs from all that it owns. The memory must not move or be freed while this is alive.
+pub(crate) trait Owned: Sized + Send + Sync + Unpin + 'static {
+    /// How many elements of host memory it has.
+    fn elements(&self) -> usize;
+
     /// Readies the memory for work in this context, and supplies an event to mark its end.
     fn prepare(&self, context: &Arc<CudaContext>) -> Result<Arc<Event>>;
 
     /// Work has been queued.
     fn work_queued(&self) {}
+
+    /// The end of the work has been marked.
+    fn work_marked(&self, _: &Marker) {}
 
     /// The work has ended, and the buffer goes back to the caller.
     fn work_ended(&self, _: Arc<Event>) {}

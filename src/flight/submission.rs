@@ -29,7 +29,7 @@ use crate::{
 /// When it closes, each buffer has its use recorded, and none can be freed under the work.
 pub(crate) struct Submission<'a> {
     pub(crate) stream: &'a Arc<CudaStream>,
-    pub(super) id: StreamId,
+    pub(crate) id: StreamId,
     /// The first is kept apart, so that an ordinary copy allocates nothing.
     ending: Option<Ending<'a>>,
     more_endings: Vec<Ending<'a>>,

@@ -13,7 +13,7 @@ use super::{Lease, Pool};
 use crate::{
     Result,
     driver::{Event, Fault},
-    flight::{Exclusive, HostBuffer, Marker, download_methods, upload_methods},
+    flight::{Exclusive, HostBuffer, Marker, Owned, Tables, download_methods, upload_methods},
 };
 
 /// One pinned value from a [`Pool`]. It derefs to `T`, and copies as a [`Lease`] of one element.
@@ -148,6 +148,20 @@ impl<T: Pod> HostBuffer for LeaseBox<T> {
 
     fn extent(&self) -> (usize, usize) {
         self.0.extent()
+    }
+
+    fn tables(&self) -> Option<&dyn Tables> {
+        self.0.tables()
+    }
+
+    fn device_address(&self, context: &CudaContext) -> Option<u64> {
+        self.0.device_address(context)
+    }
+}
+
+impl<T: Pod> Owned for LeaseBox<T> {
+    fn elements(&self) -> usize {
+        1
     }
 
     fn prepare(&self, context: &Arc<CudaContext>) -> Result<Arc<Event>> {

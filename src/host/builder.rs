@@ -73,6 +73,16 @@ impl Builder {
         Builder(Config { scrub: Some(on), ..self.0 })
     }
 
+    /// Whether copies of many ranges or pages may use a kernel, which is many times faster than the
+    /// copy engine for small ones. It takes four multiprocessors while it runs. The default is on.
+    ///
+    /// The first pool of a context loads the kernel when it is built, which waits for all work on
+    /// that GPU. On another context's stream, the first such copy does. The kernel's tables take 2 to
+    /// 16 MiB of pinned memory from the first such copy on, which the limit does not count.
+    pub fn copy_kernel(self, allowed: bool) -> Builder {
+        Builder(Config { copy_kernel: Some(allowed), ..self.0 })
+    }
+
     /// Applies the settings that `config` has, and keeps the others.
     pub fn config(self, config: Config) -> Builder {
         Builder(config.or(self.0))
@@ -88,7 +98,7 @@ impl Builder {
     pub fn build(self, context: &Arc<CudaContext>) -> Result<Pool> {
         let (limits, source) = (self.limits()?, self.0.source.unwrap_or_default());
         let chunks = source.open(context, limits.limit, self.0.numa_node)?;
-        self.finish(chunks, limits, Some((source, context.cu_device())))
+        self.finish(chunks, limits, Some((source, context)))
     }
 
     /// Builds the same pool over ordinary memory, with no CUDA: for laptops and for tests. The
@@ -110,11 +120,12 @@ impl Builder {
         self,
         chunks: Box<dyn Chunks>,
         limits: Limits,
-        origin: Option<(Source, i32)>,
+        pinned: Option<(Source, &CudaContext)>,
     ) -> Result<Pool> {
         let hygiene =
             Hygiene { check: self.0.check == Some(true), scrub: self.0.scrub == Some(true) };
-        let core = Core::new(chunks, limits, Host::new(limits.limit, hygiene, origin));
+        let host = Host::new(limits.limit, hygiene, pinned, self.0.copy_kernel != Some(false));
+        let core = Core::new(chunks, limits, host);
         if hygiene.is_on() {
             core.disable_caches_for_good(&mut core.lock());
         }

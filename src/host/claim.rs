@@ -4,7 +4,7 @@ use std::{alloc::Layout, mem::ManuallyDrop, ptr::NonNull, sync::Arc};
 
 use cudarc::driver::CudaContext;
 
-use super::{Core, cache::bump, dropped::Dropped};
+use super::{Core, TablePool, cache::bump, dropped::Dropped};
 use crate::{
     Result, Source,
     carve::{Block, Class, PAGE},
@@ -133,14 +133,30 @@ impl Claim {
         self.core()?.tier.origin.map(|(source, _)| source)
     }
 
-    /// See [`HostBuffer::prepare`](crate::flight::HostBuffer::prepare).
+    pub(super) fn tables(&self) -> Option<&TablePool> {
+        self.core()?.tier.tables.as_ref()
+    }
+
+    pub(super) fn is_mapped(&self) -> bool {
+        self.core().is_some_and(|core| core.tier.is_mapped)
+    }
+
+    /// Readies the memory for work in this context.
     #[inline]
-    pub(super) fn prepare(&self, context: &Arc<CudaContext>) -> Result<Arc<Event>> {
-        let Some(core) = self.core() else { return Ok(Arc::new(Event::new(context)?)) };
+    pub(super) fn admit(&self, context: &CudaContext) -> Result<()> {
+        let Some(core) = self.core() else { return Ok(()) };
         core.process.check()?;
         if core.tier.origin.is_some_and(|(_, device)| device != context.cu_device()) {
             core.with_source(|source| source.admit(context))?;
         }
+        Ok(())
+    }
+
+    /// See [`Owned::prepare`](crate::flight::Owned::prepare).
+    #[inline]
+    pub(super) fn prepare(&self, context: &Arc<CudaContext>) -> Result<Arc<Event>> {
+        let Some(core) = self.core() else { return Ok(Arc::new(Event::new(context)?)) };
+        self.admit(context)?;
         Ok(core.tier.events.take(context)?)
     }
 

@@ -37,6 +37,7 @@ pub struct Config {
     pub release_idle_after: Option<Duration>,
     pub check: Option<bool>,
     pub scrub: Option<bool>,
+    pub copy_kernel: Option<bool>,
 }
 
 impl Config {
@@ -86,6 +87,7 @@ impl Config {
             release_idle_after: self.release_idle_after.or(other.release_idle_after),
             check: self.check.or(other.check),
             scrub: self.scrub.or(other.scrub),
+            copy_kernel: self.copy_kernel.or(other.copy_kernel),
         }
     }
 }
@@ -95,8 +97,16 @@ impl Config {
 /// Whoever set such a variable expects it to work, so ignoring it would hide a mistake. The prefix
 /// alone is not enough, since container platforms make variables from the names of services.
 fn looks_like_a_setting(key: &str) -> bool {
-    const SETTINGS: [&str; 7] =
-        ["LIMIT", "RESERVE", "SOURCE", "NUMA_NODE", "RELEASE_IDLE_AFTER", "CHECK", "SCRUB"];
+    const SETTINGS: [&str; 8] = [
+        "LIMIT",
+        "RESERVE",
+        "SOURCE",
+        "NUMA_NODE",
+        "RELEASE_IDLE_AFTER",
+        "CHECK",
+        "SCRUB",
+        "COPY_KERNEL",
+    ];
     key.to_uppercase()
         .strip_prefix("PINPOOL_")
         .is_some_and(|name| SETTINGS.iter().any(|setting| strsim::osa_distance(name, setting) <= 2))
@@ -148,6 +158,7 @@ mod deserialize {
         release_idle_after: Option<Value>,
         check: Option<Value>,
         scrub: Option<Value>,
+        copy_kernel: Option<Value>,
     }
 
     fn read<T>(
@@ -187,6 +198,7 @@ mod deserialize {
                 release_idle_after: read("release_idle_after", self.release_idle_after, seconds)?,
                 check: read("check", self.check, flag)?,
                 scrub: read("scrub", self.scrub, flag)?,
+                copy_kernel: read("copy_kernel", self.copy_kernel, flag)?,
             })
         }
     }

@@ -19,7 +19,9 @@ use crate::{
         Event, Fault,
         copy::{self, Direction},
     },
-    flight::{self, Exclusive, HostBuffer, Marker, download_methods, upload_methods},
+    flight::{
+        self, Exclusive, HostBuffer, Marker, Owned, Tables, download_methods, upload_methods,
+    },
 };
 
 /// A buffer of `T` from a [`Pool`](crate::Pool). It derefs to `[T]`, and goes back when dropped.
@@ -95,6 +97,15 @@ impl<T: Pod> Lease<T> {
         }
     }
 
+    /// Readies the memory for work in this context, for a flight that has an event of its own.
+    pub(crate) fn admit(&self, context: &CudaContext) -> Result<()> {
+        self.claim.admit(context)
+    }
+
+    pub(crate) fn is_unpinned(&self) -> bool {
+        !self.claim.is_empty() && self.claim.source().is_none()
+    }
+
     upload_methods!();
     download_methods!();
 
@@ -113,7 +124,7 @@ impl<T: Pod> Lease<T> {
         flight::launch(self, stream, |launch| match bytes {
             0 => Ok(()),
             _ if managed => {
-                let (addr, scope) = (launch.extent.0, &launch.submission.scope);
+                let (addr, scope) = (launch.extent().0, &launch.submission.scope);
                 // SAFETY: the range is the lease's, which the flight owns from here on.
                 Ok(unsafe { copy::prefetch(direction, addr, bytes, stream, scope) }?)
             }
@@ -152,6 +163,20 @@ impl<T: Pod> HostBuffer for Lease<T> {
     #[inline]
     fn extent(&self) -> (usize, usize) {
         (self.claim.addr(), self.len)
+    }
+
+    fn tables(&self) -> Option<&dyn Tables> {
+        Some(self.claim.tables()?)
+    }
+
+    fn device_address(&self, _: &CudaContext) -> Option<u64> {
+        self.claim.is_mapped().then(|| self.claim.addr() as u64)
+    }
+}
+
+impl<T: Pod> Owned for Lease<T> {
+    fn elements(&self) -> usize {
+        self.len
     }
 
     #[inline]

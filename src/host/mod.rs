@@ -12,6 +12,7 @@ mod lease;
 mod pool;
 mod raw;
 mod shared;
+mod tables;
 mod tier;
 
 pub use boxed::LeaseBox;
@@ -20,5 +21,6 @@ pub use config::Config;
 pub use lease::Lease;
 pub use pool::Pool;
 pub use shared::SharedLease;
+pub(crate) use tables::TablePool;
 
 type Core = crate::central::Central<tier::Host>;

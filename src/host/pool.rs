@@ -161,7 +161,11 @@ impl Pool {
 
     /// As [`trim`](Self::trim), but it stops once at most `target` bytes are reserved.
     pub fn trim_to(&self, target: usize) -> Result<usize> {
-        self.core.trim_to(target)
+        let released = self.core.trim_to(target)?;
+        if let (0, Some(tables)) = (target, &self.core.tier.tables) {
+            tables.trim()?;
+        }
+        Ok(released)
     }
 
     /// What the pool holds and has done. Other threads' warm leases go on undisturbed. In a forked

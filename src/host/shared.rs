@@ -10,7 +10,7 @@ use super::Lease;
 use crate::{
     Result,
     driver::{Event, Fault},
-    flight::{HostBuffer, Marker, upload_methods},
+    flight::{HostBuffer, Marker, Owned, Tables, upload_methods},
 };
 
 /// A [`Lease`] that has become shared and read-only. Clones of it can be uploaded on several
@@ -72,6 +72,20 @@ impl<T: Pod> HostBuffer for SharedLease<T> {
 
     fn extent(&self) -> (usize, usize) {
         self.lease().extent()
+    }
+
+    fn tables(&self) -> Option<&dyn Tables> {
+        self.lease().tables()
+    }
+
+    fn device_address(&self, context: &CudaContext) -> Option<u64> {
+        self.lease().device_address(context)
+    }
+}
+
+impl<T: Pod> Owned for SharedLease<T> {
+    fn elements(&self) -> usize {
+        self.extent().1
     }
 
     /// Also forgets copies that have ended, so that a lease that is uploaded for ever stays small.

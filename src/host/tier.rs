@@ -6,9 +6,10 @@ use std::sync::{
 };
 
 use crossbeam::utils::CachePadded;
+use cudarc::driver::CudaContext;
 
 use super::{
-    Core,
+    Core, TablePool,
     cache::{self, Counters, Depot, Policy, RecentIndex, SharedCache, ThreadCache},
     dropped::{Dropped, Inbox},
 };
@@ -27,6 +28,10 @@ pub(super) struct Host {
     pub(super) hygiene: Hygiene,
     /// The source and its device, unless the pool is unpinned.
     pub(super) origin: Option<(Source, i32)>,
+    /// Whether kernels see the memory at the addresses that the host does.
+    pub(super) is_mapped: bool,
+    /// `None` if copies may not use the kernel.
+    pub(super) tables: Option<TablePool>,
     torn_down: AtomicBool,
     pub(super) depot: Depot,
     /// The figures of threads that have no cache, or have ended.
@@ -47,11 +52,20 @@ pub(super) struct Locked {
 }
 
 impl Host {
-    pub(super) fn new(limit: usize, hygiene: Hygiene, origin: Option<(Source, i32)>) -> Host {
+    pub(super) fn new(
+        limit: usize,
+        hygiene: Hygiene,
+        pinned: Option<(Source, &CudaContext)>,
+        copy_kernel: bool,
+    ) -> Host {
+        let is_mapped = pinned.is_some_and(|(source, context)| source.is_mapped(context));
+        let tables = pinned.filter(|_| is_mapped && copy_kernel);
         Host {
             recent: RecentIndex::next(),
             hygiene,
-            origin,
+            origin: pinned.map(|(source, context)| (source, context.cu_device())),
+            is_mapped,
+            tables: tables.and_then(|(source, context)| TablePool::new(context, source)),
             torn_down: AtomicBool::new(false),
             depot: Depot::new(Policy::new(limit)),
             counters: CachePadded::default(),
@@ -141,6 +155,7 @@ impl Core {
                 self.collect(true);
             }
             self.tier.events.clear();
+            self.tier.tables.iter().for_each(TablePool::close);
             self.tear_down();
             self.tier.torn_down.store(true, Relaxed);
         }

@@ -7,6 +7,9 @@ use std::time::{Duration, Instant};
 
 /// The shortest sleep takes about 80 us, so a wait that may end sooner is better spent awake.
 const AWAKE: Duration = Duration::from_micros(100);
+/// The same for a caller that is blocked on one copy or graph, where being late slows the whole job.
+/// After this long, a sleep adds only a few percent.
+const AWAKE_FOR_RESULT: Duration = Duration::from_millis(2);
 const SHORTEST: Duration = Duration::from_micros(10);
 /// A poll that wakes a core takes up to 40 us in a virtual machine, so this costs 2% of one.
 const LONGEST: Duration = Duration::from_millis(2);
@@ -25,7 +28,16 @@ impl Backoff {
 
     /// Pauses a thread that has nothing else to wait for.
     pub(crate) fn pause(&self) {
-        if self.0.elapsed() < AWAKE {
+        self.pause_after(AWAKE);
+    }
+
+    /// As [`Self::pause`], for a caller that waits for its own result.
+    pub(crate) fn pause_for_result(&self) {
+        self.pause_after(AWAKE_FOR_RESULT);
+    }
+
+    fn pause_after(&self, awake: Duration) {
+        if self.0.elapsed() < awake {
             std::thread::yield_now();
         } else {
             std::thread::sleep(self.interval());

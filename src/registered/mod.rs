@@ -19,7 +19,7 @@ use registration::Registration;
 use crate::{
     Error, Result,
     driver::{Event, Fault},
-    flight::{Exclusive, HostBuffer, Marker, download_methods, upload_methods},
+    flight::{Exclusive, HostBuffer, Marker, Owned, Tables, download_methods, upload_methods},
 };
 
 /// Marks a [`Registered`] buffer that the CPU and the GPU may write.
@@ -233,6 +233,14 @@ impl<T: Pod, Access: 'static> Registered<T, Access> {
         self.registration.flags
     }
 
+    /// Allows or forbids the copy kernel, as [`Builder::copy_kernel`](crate::Builder::copy_kernel)
+    /// does for a pool. It is allowed at first, so registering loads it.
+    pub fn set_copy_kernel(&mut self, allowed: bool) {
+        if crate::driver::check_process().is_ok() {
+            self.registration.allow_kernel(allowed);
+        }
+    }
+
     /// Unregisters the memory, and gives back the `Vec` that it came from.
     ///
     /// # Errors
@@ -346,6 +354,20 @@ impl<T: Pod, Access: 'static> HostBuffer for Registered<T, Access> {
 
     fn extent(&self) -> (usize, usize) {
         (self.registration.range.start, self.len)
+    }
+
+    fn tables(&self) -> Option<&dyn Tables> {
+        Some(self.registration.tables.as_deref()?)
+    }
+
+    fn device_address(&self, context: &CudaContext) -> Option<u64> {
+        self.registration.address_in(context)
+    }
+}
+
+impl<T: Pod, Access: 'static> Owned for Registered<T, Access> {
+    fn elements(&self) -> usize {
+        self.len
     }
 
     fn prepare(&self, context: &Arc<CudaContext>) -> Result<Arc<Event>> {

@@ -6,9 +6,10 @@ use cudarc::driver::CudaContext;
 use parking_lot::Mutex;
 
 use crate::{
-    Error, Result,
+    Error, Result, Source,
     driver::{self, Fault, RestoreContextOnDrop, memory},
     error::Returned,
+    host::TablePool,
     os,
 };
 
@@ -34,6 +35,8 @@ pub(super) struct Registration {
     pub(super) range: Range<usize>,
     pub(super) flags: RegisterFlags,
     pub(super) device_address: Option<u64>,
+    /// `None` if copies may not use the kernel.
+    pub(super) tables: Option<Box<TablePool>>,
     /// False for an empty range, and after `undo`.
     active: bool,
     context: RestoreContextOnDrop<CudaContext>,
@@ -51,7 +54,14 @@ impl Registration {
     ) -> Result<Registration> {
         driver::check_process()?;
         let (start, len, context) = (range.start, range.len(), RestoreContextOnDrop::new(context));
-        let mut this = Registration { range, flags, device_address: None, active: false, context };
+        let mut this = Registration {
+            range,
+            flags,
+            device_address: None,
+            tables: None,
+            active: false,
+            context,
+        };
         if len == 0 {
             return Ok(this);
         }
@@ -75,7 +85,21 @@ impl Registration {
                 Err(fault) => return Err(unsafe { this.undo() }.err().unwrap_or(fault.into())),
             }
         }
+        this.allow_kernel(true);
         Ok(this)
+    }
+
+    pub(super) fn allow_kernel(&mut self, allowed: bool) {
+        let new = || TablePool::new(&self.context, Source::AllocHost).map(Box::new);
+        self.tables = if allowed { self.tables.take().or_else(new) } else { None };
+    }
+
+    /// Where kernels of the context see the first byte, if they can use it as ordinary pinned memory.
+    pub(super) fn address_in(&self, context: &CudaContext) -> Option<u64> {
+        let is_pinned_there = self.flags.contains(RegisterFlags::PORTABLE)
+            || self.context.cu_ctx() == context.cu_ctx();
+        let is_usable = is_pinned_there && !self.flags.contains(RegisterFlags::IO_MEMORY);
+        is_usable.then(|| memory::device_address(context, self.range.start).ok())?
     }
 
     /// Whether `new` failed with this error and could not even undo its registration at `start`.

@@ -77,6 +77,16 @@ impl Source {
         }
     }
 
+    /// Whether kernels can use this memory in place, by its host address, without moving its pages.
+    pub(crate) fn is_mapped(self, context: &CudaContext) -> bool {
+        let same_address = driver::Attribute::HostPointerForRegisteredMemory;
+        match self {
+            Source::AllocHost | Source::Expandable => true,
+            Source::HugePages => driver::attribute(context, same_address).is_ok_and(|can| can != 0),
+            Source::Managed => false,
+        }
+    }
+
     pub(crate) fn open(
         self,
         context: &Arc<CudaContext>,

@@ -116,7 +116,7 @@ impl Ring {
             false => Ok(entry),
             true => flight::launch(entry.wait()?, stream, |launch| {
                 let (host, device) =
-                    (launch.extent.0 + offsets.host.start, device + offsets.device as u64);
+                    (launch.extent().0 + offsets.host.start, device + offsets.device as u64);
                 // SAFETY: `run` is given only offsets that lie within both a lease and the device
                 // buffer, which a submission keeps in order. A lease is writable.
                 unsafe { launch.copy(direction, Rows::one(host, device, offsets.host.len())) }

@@ -16,11 +16,14 @@ mod device_order;
 mod environment;
 mod faults;
 mod futures;
+mod graphs;
 mod limits;
 mod model;
 mod operating;
 mod order;
 mod order_costs;
+mod paged;
+mod ranges;
 mod registered;
 mod reuse;
 mod soak;
@@ -33,6 +36,9 @@ fn main() -> std::process::ExitCode {
     // Those with slow tests go last, so that a run that stops at its first failure ends soon.
     support::harness::run(&[
         copies::tests,
+        ranges::tests,
+        paged::tests,
+        graphs::tests,
         buffers::tests,
         contract::tests,
         futures::tests,

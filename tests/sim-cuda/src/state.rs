@@ -28,6 +28,8 @@ pub(crate) struct Sim {
     pub(crate) streams: Streams,
     /// How often each device's primary context is retained.
     pub(crate) retained: [u32; DEVICES],
+    /// Whether the copy kernel has been loaded on each device.
+    pub(crate) has_kernel: [bool; DEVICES],
     pub(crate) attributes: BTreeMap<u32, i32>,
 }
 
@@ -82,9 +84,9 @@ impl Sim {
     }
 
     pub(crate) fn attribute(&self, attribute: u32) -> i32 {
-        // Concurrent managed access, registering, virtual memory, read-only registering, memory
-        // pools, and virtual memory on the host.
-        let default = i32::from([89, 99, 102, 113, 115, 141].contains(&attribute));
+        // Concurrent managed access, host addresses for registered memory, registering, virtual
+        // memory, read-only registering, memory pools, and virtual memory on the host.
+        let default = i32::from([89, 91, 99, 102, 113, 115, 141].contains(&attribute));
         self.attributes.get(&attribute).copied().unwrap_or(default)
     }
 }

@@ -39,6 +39,7 @@ struct Stream {
 }
 
 struct Capture {
+    id: u64,
     mode: u32,
     ops: Vec<Op>,
     ruined: bool,
@@ -61,6 +62,7 @@ pub(crate) struct Streams {
     events: Handles<Event>,
     graphs: Handles<Vec<Op>>,
     captures: usize,
+    last_capture_id: u64,
     /// Since any work last ran: whether a thread has blocked for some, and how often one has been
     /// told that an event is not ready.
     pub(crate) is_awaited: bool,
@@ -338,10 +340,16 @@ export! {
         let id = sim.stream(stream)?;
         put(out, sim.streams.capture(id).map_or(0, |capture| 1 + u32::from(capture.ruined)))
     }
+    fn cuStreamGetCaptureInfo(sim, stream: usize, status: Out<u32>, capture_id: Out<u64>) {
+        let id = sim.stream(stream)?;
+        let Some(capture) = sim.streams.capture(id) else { return put(status, 0) };
+        put(status, 1 + u32::from(capture.ruined)).and(put(capture_id, capture.id))
+    }
     fn cuStreamBeginCapture_v2(sim, stream: usize, mode: u32) {
         ensure(stream >= 2, CAPTURE_UNSUPPORTED)?;
         let id = sim.stream_for_work(stream)?;
-        sim.streams.all.get_mut(&id).unwrap().capture = Some(Capture { mode, ops: Vec::new(), ruined: false });
+        sim.streams.last_capture_id += 1;
+        sim.streams.all.get_mut(&id).unwrap().capture = Some(Capture { id: sim.streams.last_capture_id, mode, ops: Vec::new(), ruined: false });
         sim.streams.captures += 1;
         Ok(())
     }

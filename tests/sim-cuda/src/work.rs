@@ -1,20 +1,12 @@
-//! Copies, fills and the one kernel.
+//! Copies and fills.
 
-use std::{
-    ffi::{CStr, c_char},
-    ptr,
-    sync::Arc,
-};
+use std::{ptr, sync::Arc};
 
 use crate::{
     memory::Kind,
     state::*,
     stream::{Op, synchronize},
 };
-
-const NOT_FOUND: u32 = 500;
-/// The handle of the one module, and of its one function.
-const SCALE_ADD: usize = 0x5CA1E;
 
 /// The allocations that work will touch: an address in each, and its serial.
 type Touched = Vec<(usize, u64)>;
@@ -75,7 +67,7 @@ impl Sim {
         Ok(touched)
     }
 
-    fn touch_on_device(
+    pub(crate) fn touch_on_device(
         &self,
         addr: usize,
         len: usize,
@@ -87,7 +79,12 @@ impl Sim {
     }
 
     /// Queues `work`, which runs only if all that it touches exists by then and still.
-    fn queue(&mut self, id: u64, touched: Touched, work: impl Fn() + Send + Sync + 'static) {
+    pub(crate) fn queue(
+        &mut self,
+        id: u64,
+        touched: Touched,
+        work: impl Fn() + Send + Sync + 'static,
+    ) {
         let run = move |sim: &mut Sim| {
             let exists = |&(addr, serial): &(usize, u64)| {
                 let found = sim.memory.find(addr).filter(|found| found.serial == serial);
@@ -140,16 +137,6 @@ fn row(from: (u32, usize), to: (u32, usize), width: usize) -> Copy {
     Copy { from: Side::at(from.0, from.1, width), to: Side::at(to.0, to.1, width), width, rows: 1 }
 }
 
-/// The arguments of `scale_add`: `out[i] = in[i] * scale + add` for `i < len`.
-#[repr(C)]
-struct Arguments<'a> {
-    from: &'a usize,
-    to: &'a usize,
-    len: &'a u32,
-    scale: &'a f32,
-    add: &'a f32,
-}
-
 export! {
     fn cuMemcpyHtoDAsync_v2(sim, to: usize, from: usize, len: usize, stream: usize) {
         copy(sim, stream, row((HOST, from), (DEVICE, to), len))
@@ -175,31 +162,6 @@ export! {
         ensure(sim.memory.find(addr).is_some_and(|found| found.kind == Kind::Managed), INVALID_VALUE)?;
         let touched = sim.touch(addr, len, sim.streams.device(id), false)?;
         sim.queue(id, touched, || ());
-        Ok(())
-    }
-
-    fn cuModuleLoadData(sim, out: Out<usize>, image: usize) { put(out, SCALE_ADD) }
-    fn cuModuleUnload(sim, module: usize) { Ok(()) }
-    fn cuModuleGetFunction(sim, out: Out<usize>, module: usize, name: *const c_char) {
-        // SAFETY: the driver's contract is a C string.
-        ensure(unsafe { CStr::from_ptr(name) } == c"scale_add", NOT_FOUND)?;
-        put(out, SCALE_ADD)
-    }
-    fn cuLaunchKernel(
-        sim, function: usize, grid_x: u32, grid_y: u32, grid_z: u32, block_x: u32, block_y: u32,
-        block_z: u32, shared: u32, stream: usize, arguments: &Arguments, extra: usize
-    ) {
-        let id = sim.stream_for_work(stream)?;
-        let &Arguments { from: &from, to: &to, len: &len, scale: &scale, add: &add } = arguments;
-        let (len, device) = (len.min(grid_x * block_x) as usize, sim.streams.device(id));
-        let read = sim.touch_on_device(from, 4 * len, device, false)?;
-        let written = sim.touch_on_device(to, 4 * len, device, true)?;
-        sim.queue(id, [read, written].concat(), move || {
-            for index in 0..len {
-                // SAFETY: both ranges are live allocations.
-                unsafe { *(to as *mut f32).add(index) = (*(from as *const f32).add(index)).mul_add(scale, add) };
-            }
-        });
         Ok(())
     }
 }

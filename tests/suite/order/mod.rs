@@ -4,6 +4,7 @@
 //! `SEARCH_SEED` is the first program's seed, and `SEARCH_ROUNDS` the number of programs.
 
 mod generate;
+mod pages;
 mod program;
 mod run;
 
@@ -30,6 +31,15 @@ fn check(rig: &Rig, program: &Program) {
 }
 
 tests!(
+    #[needs(Driver)]
+    fn random_programs_of_pages_and_graphs_read_what_they_would_in_sequence() {
+        let (pool, stream) = setup(8 * MIB);
+        let device = DevicePool::builder().limit(MIB).reserve(MIB).build(stream.context()).unwrap();
+        // As below, every kind of work runs first with no gate.
+        (0..10).for_each(|seed| pages::check(&pool, &device, seed, false));
+        search_seeds(150).for_each(|seed| pages::check(&pool, &device, seed, true));
+    }
+
     #[needs(Driver)]
     fn random_programs_read_what_they_would_in_sequence() {
         let (rig, first) = (Rig::new(), setting("SEARCH_SEED", 0));

@@ -103,7 +103,7 @@ impl Rig {
 }
 
 /// Opens the newest first, which is the order most likely to let later work overtake.
-fn open_all(gates: Vec<Gate>) {
+pub fn open_all(gates: Vec<Gate>) {
     for gate in gates.into_iter().rev() {
         thread::sleep(PAUSE);
         gate.open();
@@ -111,7 +111,7 @@ fn open_all(gates: Vec<Gate>) {
 }
 
 /// Makes a call that waits for the GPU, while another thread opens the gates.
-fn blocking<R>(gates: &mut Vec<Gate>, call: impl FnOnce() -> R) -> R {
+pub fn blocking<R>(gates: &mut Vec<Gate>, call: impl FnOnce() -> R) -> R {
     let gates = mem::take(gates);
     thread::scope(|scope| {
         scope.spawn(|| open_all(gates));

@@ -1,0 +1,195 @@
+//! Many ranges in one direction, and the choice between the copy engine and the copy kernel.
+//!
+//! The engine takes no multiprocessor, but each range costs it a driver call of about 2.5 us. The
+//! kernel moves any number for one call. The sizes below are where the two met on an H100.
+
+use super::Submission;
+use crate::{
+    KIB, Result,
+    driver::{
+        copy::{self, Direction, Rows},
+        kernel::{Move, WARPS, WORDS_AT_ONCE},
+    },
+};
+
+/// The kernel takes about as long to start as four copies do, so it needs this many to be sure to win.
+const FEWEST_FOR_KERNEL: usize = 8;
+/// The most that one warp moves before it takes the next entry of the table.
+const LONGEST_MOVE: usize = 32 * KIB;
+
+/// A supplier of pinned tables for the copy kernel.
+pub(crate) trait Tables {
+    /// Queues the kernel on as many of the moves as it can, in order, and returns their number.
+    ///
+    /// # Safety
+    ///
+    /// No two moves write the same byte. All that they name stays valid, and free of conflicting
+    /// use, until the submission's stream has run them.
+    unsafe fn launch(&self, moves: &[Move], submission: &Submission<'_>) -> usize;
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+struct Span {
+    host: usize,
+    device: u64,
+    bytes: usize,
+}
+
+impl Span {
+    /// The widest word that the kernel can move it in.
+    fn word(self) -> usize {
+        match (self.host | self.device as usize | self.bytes).trailing_zeros() {
+            4.. => 16,
+            2.. => 4,
+            _ => 1,
+        }
+    }
+
+    /// Whether the kernel moves it faster than a copy of its own would.
+    fn suits_kernel(self) -> bool {
+        let longest = match self.word() {
+            16 => 512 * KIB,
+            4 => 64 * KIB,
+            _ => 8 * KIB,
+        };
+        self.bytes <= longest
+    }
+}
+
+pub(crate) struct Scatter {
+    direction: Direction,
+    spans: Vec<Span>,
+}
+
+impl Scatter {
+    pub(crate) fn new(direction: Direction, capacity: usize) -> Scatter {
+        Scatter { direction, spans: Vec::with_capacity(capacity) }
+    }
+
+    /// Adds a range. If it is in the `same_buffers` as the one before, and continues it on both
+    /// sides, the two become one. The engine cannot cross from one allocation into the next.
+    #[inline]
+    pub(crate) fn push(&mut self, host: usize, device: u64, bytes: usize, same_buffers: bool) {
+        match self.spans.last_mut() {
+            Some(last)
+                if same_buffers
+                    && (last.host + last.bytes, last.device + last.bytes as u64)
+                        == (host, device) =>
+            {
+                last.bytes += bytes;
+            }
+            _ => self.spans.push(Span { host, device, bytes }),
+        }
+    }
+
+    /// Whether two ranges write the same byte. Only the engine then lets the later one win.
+    pub(crate) fn overlaps(&self) -> bool {
+        let written = self.spans.iter().filter(|span| span.bytes > 0).map(|span| {
+            let start =
+                if self.direction == Direction::Up { span.device } else { span.host as u64 };
+            (start, start + span.bytes as u64)
+        });
+        let sorted = |mut addresses: Vec<u64>| {
+            addresses.sort_unstable();
+            addresses
+        };
+        let starts = sorted(written.clone().map(|(start, _)| start).collect());
+        let longest = self.spans.iter().map(|span| span.bytes as u64).max().unwrap_or(0);
+        // Ranges of one length, as pages are, need no second sort.
+        if starts.array_windows().all(|[first, second]| second - first >= longest) {
+            return false;
+        }
+        let ends = sorted(written.map(|(_, end)| end).collect());
+        ends.iter().zip(&starts[1..]).any(|(end, next_start)| end > next_start)
+    }
+
+    /// Queues every range, and sets `queued` once any is. `kernel` is asked only if the kernel would
+    /// help. It gives the tables, and what to add to a host address for the device to use it.
+    ///
+    /// # Safety
+    ///
+    /// Both sides of every range stay valid, and free of conflicting use, until the stream has run
+    /// them. If `kernel` gives tables, the ranges do not overlap, and kernels can address them.
+    pub(crate) unsafe fn queue<'t>(
+        &self,
+        kernel: impl FnOnce() -> Option<(&'t dyn Tables, u64)>,
+        is_managed: impl Fn(usize) -> bool,
+        submission: &Submission<'_>,
+        queued: &mut bool,
+    ) -> Result<()> {
+        let suited = self.spans.iter().filter(|span| span.bytes > 0 && span.suits_kernel());
+        let is_worth_it = suited.take(FEWEST_FOR_KERNEL).count() == FEWEST_FOR_KERNEL;
+        let by_kernel =
+            is_worth_it.then(kernel).flatten().is_some_and(|(tables, host_to_device)| {
+                let moves = self.moves(host_to_device);
+                // SAFETY: the moves are parts of ranges that do not overlap, and that the caller keeps.
+                let launched = unsafe { tables.launch(&moves, submission) };
+                *queued |= launched > 0;
+                // After a failure half way, the engine moves the same bytes again, which does no harm.
+                launched == moves.len()
+            });
+        for span in self.spans.iter().filter(|span| !(by_kernel && span.suits_kernel())) {
+            let managed = is_managed(span.host);
+            let rows = Rows { managed, ..Rows::one(span.host, span.device, span.bytes) };
+            // SAFETY: the caller keeps both sides until the stream has run the copy.
+            unsafe { copy::transfer(self.direction, rows, submission.stream, &submission.scope)? };
+            *queued = true;
+        }
+        Ok(())
+    }
+
+    /// The ranges that suit the kernel, cut short enough to give each warp two or more.
+    fn moves(&self, host_to_device: u64) -> Vec<Move> {
+        let suited = self.spans.iter().filter(|span| span.suits_kernel());
+        let total: usize = suited.clone().map(|span| span.bytes).sum();
+        let share = (total / (2 * WARPS)).next_power_of_two().min(LONGEST_MOVE);
+        let mut moves = Vec::with_capacity(self.spans.len() + total / LONGEST_MOVE);
+        for span in suited {
+            let host = (span.host as u64).wrapping_add(host_to_device);
+            let (to, from) = match self.direction {
+                Direction::Up => (span.device, host),
+                Direction::Down => (host, span.device),
+            };
+            let (longest, mut done) = (share.max(WORDS_AT_ONCE * span.word()), 0);
+            while done < span.bytes {
+                let bytes = longest.min(span.bytes - done);
+                moves.push(Move::new(to + done as u64, from + done as u64, bytes as u32));
+                done += bytes;
+            }
+        }
+        moves
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn overlap_is_found_exactly_and_only_on_the_side_that_is_written() {
+        let mut rng = fastrand::Rng::with_seed(1);
+        for _ in 0..2000 {
+            let ranges =
+                Vec::from_iter((0..rng.usize(..6)).map(|_| (rng.usize(..40), rng.usize(..8))));
+            let mut writes = [0; 48];
+            ranges.iter().flat_map(|&(at, len)| at..at + len).for_each(|byte| writes[byte] += 1);
+            let (mut up, mut down) =
+                (Scatter::new(Direction::Up, 0), Scatter::new(Direction::Down, 0));
+            for &(at, len) in &ranges {
+                up.push(0, at as u64, len, false);
+                down.push(at, 0, len, false);
+            }
+            let expected = writes.iter().any(|&count| count > 1);
+            assert_eq!([up.overlaps(), down.overlaps()], [expected; 2], "{ranges:?}");
+        }
+    }
+
+    #[test]
+    fn ranges_merge_only_if_they_continue_on_both_sides_of_the_same_buffers() {
+        let mut scatter = Scatter::new(Direction::Up, 0);
+        let ranges =
+            [(0, 100, true), (4, 104, true), (8, 108, false), (12, 200, true), (20, 204, true)];
+        ranges.into_iter().for_each(|(host, device, same)| scatter.push(host, device, 4, same));
+        assert!(scatter.spans.iter().map(|span| span.bytes).eq([8, 4, 4, 4]));
+    }
+}

@@ -1,0 +1,83 @@
+//! The copy kernel's tables, which come from a small pool of their own.
+//!
+//! They cannot come from the pool of the buffer that is copied, since a KV cache keeps that one full.
+
+use std::{sync::Arc, time::Duration};
+
+use cudarc::driver::CudaContext;
+use parking_lot::Mutex;
+
+use super::Pool;
+use crate::{
+    KIB, MIB, Result, Source,
+    driver::kernel::{CopyKernel, Move},
+    flight::{HostBuffer, Marker, Owned, Submission, Tables},
+};
+
+/// Room for half a million ranges in flight, pinned 2 MiB at a time. Beyond that the engine serves.
+const LIMIT: usize = 16 * MIB;
+/// A longer table is cut into several, each with a launch of its own.
+const LONGEST_TABLE: usize = 512 * KIB / size_of::<Move>();
+
+pub(crate) struct TablePool {
+    source: Source,
+    /// Built for the first copy that needs it.
+    pool: Mutex<Option<Pool>>,
+}
+
+impl TablePool {
+    /// Also loads the kernel, so that no copy has to wait for that. It gives `None` if that fails.
+    pub(crate) fn new(context: &CudaContext, source: Source) -> Option<TablePool> {
+        let loaded = CopyKernel::load(context)
+            .inspect_err(|fault| tracing::info!(%fault, "there is no copy kernel"));
+        loaded.ok().map(|_| TablePool { source, pool: Mutex::default() })
+    }
+
+    pub(super) fn trim(&self) -> Result<()> {
+        let pool = self.pool.lock().clone();
+        pool.map_or(Ok(()), |pool| pool.trim().map(drop))
+    }
+
+    /// Unpins the tables, once the copies that use them have ended.
+    pub(super) fn close(&self) {
+        let pool = self.pool.lock().take();
+        drop(pool);
+    }
+
+    fn pool(&self, context: &Arc<CudaContext>) -> Option<Pool> {
+        let mut pool = self.pool.lock();
+        if pool.is_none() {
+            let builder = Pool::builder().limit(LIMIT).source(self.source).copy_kernel(false);
+            *pool = builder.build(context).ok();
+        }
+        pool.clone()
+    }
+
+    /// # Safety
+    ///
+    /// As for [`Tables::launch`].
+    unsafe fn launch_one(&self, moves: &[Move], submission: &Submission<'_>) -> Option<()> {
+        let (stream, context) = (submission.stream, submission.stream.context());
+        let kernel = CopyKernel::load(context).ok()?;
+        let mut table = self.pool(context)?.lease_timeout(moves.len(), Duration::ZERO).ok()?;
+        table.copy_from_slice(moves);
+        let (address, event) = (table.device_address(context)?, table.prepare(context).ok()?);
+        // SAFETY: the table has these moves, and is kept below until the kernel has run. The caller
+        // keeps what they name.
+        unsafe { kernel.launch(address, moves.len() as u32, stream, &submission.scope) }.ok()?;
+        table.work_queued();
+        match Marker::record(event, submission) {
+            Ok(marker) => table.abandon(marker),
+            Err(fault) => table.lose(fault),
+        }
+        Some(())
+    }
+}
+
+impl Tables for TablePool {
+    unsafe fn launch(&self, moves: &[Move], submission: &Submission<'_>) -> usize {
+        // SAFETY: each table has some of the caller's moves, whose memory the caller keeps.
+        let launched = |table: &&[Move]| unsafe { self.launch_one(table, submission) }.is_some();
+        moves.chunks(LONGEST_TABLE).take_while(launched).map(<[Move]>::len).sum()
+    }
+}

@@ -1,0 +1,108 @@
+//! The work that is queued on each page, and what new work must wait for.
+
+#![forbid(unsafe_code)]
+
+use std::sync::Arc;
+
+use crate::{
+    driver::{Event, Fault, StreamId},
+    flight::{Marker, Position, Submission},
+};
+
+/// A page keeps this many fences without asking whether their work has ended.
+const FEW: usize = 8;
+
+#[derive(Clone, Copy, Debug, PartialEq, PartialOrd)]
+pub(super) enum Access {
+    Read,
+    Write,
+}
+
+/// An event that follows some work on pages.
+#[derive(Clone)]
+pub(super) struct PageFence {
+    pub(super) event: Arc<Event>,
+    position: Position,
+}
+
+impl PageFence {
+    pub(super) fn of(marker: &Marker) -> PageFence {
+        PageFence { event: Arc::clone(&marker.event), position: marker.position }
+    }
+
+    fn is_reached_by(&self, other: &PageFence) -> bool {
+        Arc::ptr_eq(&self.event, &other.event) || self.position.precedes(other.position)
+    }
+}
+
+/// The work that may still be using one page.
+#[derive(Default)]
+pub(super) struct PageUses {
+    fences: Vec<(Access, PageFence)>,
+    /// How many fences the last pruning left. The next waits for twice as many.
+    after_pruning: usize,
+    /// Uses whose end is not marked yet. On a page that no guard borrows, it never will be.
+    pub(super) unrecorded: u32,
+}
+
+impl PageUses {
+    /// Adds a use, and forgets those that it stands for: earlier ones on its own stream.
+    pub(super) fn add(&mut self, access: Access, fence: &PageFence) {
+        self.fences.retain(|(kind, old)| !(*kind <= access && old.is_reached_by(fence)));
+        if self.fences.len() >= FEW.max(2 * self.after_pruning) {
+            self.fences.retain(|(_, old)| !matches!(old.event.get().is_done(), Ok(true)));
+            self.after_pruning = self.fences.len();
+        }
+        self.fences.push((access, fence.clone()));
+    }
+
+    /// Replaces all uses with one that has waited for them.
+    pub(super) fn replace(&mut self, fence: &PageFence) {
+        self.fences.clear();
+        self.after_pruning = 0;
+        self.fences.push((Access::Write, fence.clone()));
+    }
+
+    /// Forgets the use that this event follows, which has ended.
+    pub(super) fn forget(&mut self, event: &Arc<Event>) {
+        self.fences.retain(|(_, fence)| !Arc::ptr_eq(&fence.event, event));
+    }
+}
+
+/// The fences that one piece of work must wait for: the latest of each other stream.
+pub(super) struct Waits<'a> {
+    stream: Option<StreamId>,
+    /// The end of a restore, for work that waits for its layers one at a time instead.
+    pub(super) except: Option<&'a PageFence>,
+    fences: Vec<PageFence>,
+}
+
+impl Waits<'_> {
+    /// For work on `stream`, or for the host if that is `None`.
+    pub(super) fn new(stream: Option<StreamId>) -> Self {
+        Waits { stream, except: None, fences: Vec::new() }
+    }
+
+    pub(super) fn add(&mut self, uses: &PageUses, access: Access) {
+        for (kind, new) in &uses.fences {
+            let is_needless = [*kind, access] == [Access::Read; 2]
+                || self.stream.is_some_and(|stream| stream.is(new.position.stream))
+                || self.except.is_some_and(|except| Arc::ptr_eq(&except.event, &new.event))
+                || self.fences.iter().any(|known| new.is_reached_by(known));
+            if !is_needless {
+                self.fences.retain(|known| !known.is_reached_by(new));
+                self.fences.push(new.clone());
+            }
+        }
+    }
+
+    pub(super) fn hold_back(&self, work: &Submission<'_>) -> Result<(), Fault> {
+        self.fences
+            .iter()
+            .try_for_each(|fence| fence.event.get().hold_back(work.stream, &work.scope))
+    }
+
+    pub(super) fn block(&self) -> Result<(), Fault> {
+        self.fences.iter().try_for_each(|fence| fence.event.get().wait())
+    }
+}
