@@ -86,32 +86,34 @@ fn pages(gpu: &Gpu, pool: &Pool) -> Result<()> {
     Ok(())
 }
 
-/// Products of 16 tokens with a model's weights, alone and while another thread offloads.
-fn beside_decode(gpu: &Gpu, pool: &Pool) -> Result<()> {
+/// Products of 16 tokens with weights of these shapes in turn, alone and while another thread
+/// copies pages. There are too many weights for the GPU's cache.
+fn beside_decode(
+    gpu: &Gpu,
+    pool: &Pool,
+    way: &str,
+    name: &str,
+    shapes: &[(i32, i32)],
+) -> Result<()> {
     const PRODUCTS: usize = 800;
-    let (tokens, width, hidden) = (16, 4096, 14_336);
+    const TOKENS: i32 = 16;
     let (stream, mut paged) = (gpu.new_stream()?, Paged::new(gpu, pool, 16 * KIB)?);
     let matrix = |rows: i32, columns: i32| stream.alloc_zeros::<f16>((rows * columns) as usize);
-    let weights = (0..8).map(|_| matrix(hidden, width)).collect::<Result<Vec<_>, _>>()?;
-    let (input, mut output, blas) =
-        (matrix(width, tokens)?, matrix(hidden, tokens)?, CudaBlas::new(stream.clone())?);
-    let config = GemmConfig {
-        transa: cublasOperation_t::CUBLAS_OP_T,
-        transb: cublasOperation_t::CUBLAS_OP_N,
-        m: hidden,
-        n: tokens,
-        k: width,
-        alpha: f16::ONE,
-        lda: width,
-        ldb: width,
-        beta: f16::ZERO,
-        ldc: hidden,
+    let product = |&(m, k)| {
+        let (transa, transb) = (cublasOperation_t::CUBLAS_OP_T, cublasOperation_t::CUBLAS_OP_N);
+        let (alpha, beta) = (f16::ONE, f16::ZERO);
+        let config =
+            GemmConfig { transa, transb, m, n: TOKENS, k, alpha, lda: k, ldb: k, beta, ldc: m };
+        anyhow::Ok((config, matrix(m, k)?, matrix(k, TOKENS)?, matrix(m, TOKENS)?))
     };
+    let mut products = shapes.iter().cycle().take(8).map(product).collect::<Result<Vec<_>>>()?;
+    let blas = CudaBlas::new(stream.clone())?;
     let mut decode = || {
         ns_each(PRODUCTS, || {
-            for weights in weights.iter().cycle().take(PRODUCTS) {
+            for index in 0..PRODUCTS {
+                let (config, weights, input, output) = &mut products[index % 8];
                 // SAFETY: the three matrices have the sizes that `config` gives.
-                unsafe { blas.gemm(config, weights, &input, &mut output) }.unwrap();
+                unsafe { blas.gemm(*config, &*weights, &*input, output) }.unwrap();
             }
             stream.synchronize().unwrap();
         })
@@ -120,22 +122,22 @@ fn beside_decode(gpu: &Gpu, pool: &Pool) -> Result<()> {
     let (mut slowdowns, mut rates) = (Vec::new(), Vec::new());
     for _ in 0..SAMPLES {
         let (alone, stop) = (decode(), AtomicBool::new(false));
-        let mut offload = || {
+        let mut copy_pages = || {
             let (started, mut bytes) = (Instant::now(), 0);
             while !stop.load(Relaxed) {
-                paged.copy("down").unwrap();
+                paged.copy(way).unwrap();
                 bytes += PAGES * paged.cache.host_len();
             }
             rates.push(bytes as f64 / 1e9 / started.elapsed().as_secs_f64());
         };
         thread::scope(|scope| {
-            scope.spawn(&mut offload);
+            scope.spawn(&mut copy_pages);
             slowdowns.push(100.0 * (decode() / alone - 1.0));
             stop.store(true, Relaxed);
         });
     }
-    row("beside_decode/slowdown", "%", slowdowns);
-    row("beside_decode/offload", "GB/s", rates);
+    row(&format!("beside_decode/{way}/{name}/slowdown"), "%", slowdowns);
+    row(&format!("beside_decode/{way}/{name}/pages"), "GB/s", rates);
     Ok(())
 }
 
@@ -206,5 +208,11 @@ pub fn run(gpu: &Gpu) -> Result<()> {
     let pool = Pool::new(gpu)?;
     pages(gpu, &pool)?;
     [1, 16, 256].into_iter().try_for_each(|kernels| graph_step(gpu, &pool, kernels))?;
-    beside_decode(gpu, &pool)
+    // The four products in a layer of Llama 3 8B.
+    let layer = [(6144, 4096), (4096, 4096), (28_672, 4096), (4096, 14_336)];
+    for way in ["down", "up"] {
+        beside_decode(gpu, &pool, way, "one_product", &[(14_336, 4096)])?;
+        beside_decode(gpu, &pool, way, "whole_layer", &layer)?;
+    }
+    Ok(())
 }

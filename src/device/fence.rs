@@ -159,8 +159,7 @@ impl Fence {
 
     /// Whether the work has ended. If the driver cannot say, it has not.
     pub(super) fn is_done(&self) -> bool {
-        // compute-sanitizer learns of the order from a wait, but not from a query.
-        matches!(self.event().is_done(), Ok(true)) && self.event().synchronize().is_ok()
+        self.event().confirm_done()
     }
 
     /// A guard that records this fence when dropped. `stream` is the fence's own.

@@ -2,7 +2,7 @@
 
 use std::sync::{Arc, OnceLock};
 
-use cudarc::driver::{CudaContext, CudaStream, sys};
+use cudarc::driver::{CudaContext, CudaStream, DriverError, sys};
 
 use super::{
     chunks::FreeFences,
@@ -189,6 +189,53 @@ fn a_lease_that_gave_out_a_guard_is_followed_to_the_end_of_its_own_stream() {
         rig.queue(&mut uses, 1, Read);
         assert_eq!(rig.finishing_without(0), finishing);
     }
+}
+
+#[test]
+fn a_guards_fence_is_kept_until_its_stream_is_known_to_be_gone() {
+    let (rig, mut uses) = (Rig::new(1), Uses::default());
+    let context = &rig.recorder.context;
+    let mut guard_on = |stream: &CudaStream| {
+        let id = uses.begin(&rig.recorder, stream, Read).unwrap().unwrap().stream;
+        uses.current.add_guard(Read, id);
+        uses.fences().count()
+    };
+    // Other tests may take a freed handle first, so only most of these reuse one.
+    let most = (0..100 * FEW).map(|_| guard_on(&context.new_stream().unwrap())).max().unwrap();
+    assert!((FEW + 1..25 * FEW).contains(&most), "{most}");
+    let lasting = Vec::from_iter((0..50 * FEW).map(|_| context.new_stream().unwrap()));
+    assert!(lasting.iter().map(|stream| guard_on(stream)).last() >= Some(lasting.len()));
+}
+
+#[test]
+fn many_inherited_fences_are_pruned_of_ended_ones_only() {
+    let rig = Rig::new(2 * FEW + 2);
+    let mut uses = Uses::after((0..2 * FEW).map(|stream| rig.fence(stream)).collect());
+    for stream in 1..2 * FEW {
+        rig.open(stream);
+        rig.streams[stream].synchronize().unwrap();
+    }
+    rig.queue(&mut uses, 2 * FEW, Read);
+    assert_eq!(uses.fences().count(), 2);
+    assert!(!rig.finishing_without(0).contains(&(2 * FEW)));
+}
+
+#[test]
+fn following_a_stream_replaces_only_that_streams_fence() {
+    let rig = Rig::new(2);
+    let mut uses = Uses::after(vec![rig.fence(0), rig.fence(1)]);
+    uses.follow(&rig.recorder, &rig.streams[1]);
+    assert!(uses.fences().map(|fence| fence.stream).eq([rig.id(0), rig.id(1)]));
+}
+
+#[test]
+fn a_guard_that_could_not_record_retires_the_block() {
+    let (rig, mut uses) = (Rig::new(1), Uses::default());
+    uses.expect_guard(&rig.recorder);
+    rig.queue(&mut uses, 0, Read);
+    let failure = DriverError(sys::CUresult::CUDA_ERROR_UNKNOWN);
+    rig.fence(0).cudarc_event().context().record_err::<()>(Err(failure));
+    assert!(uses.begin(&rig.recorder, &rig.streams[0], Read).is_err());
 }
 
 #[test]

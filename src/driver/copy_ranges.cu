@@ -17,13 +17,16 @@ const unsigned LANES = 32, ALL_LANES = ~0u;
 const unsigned LOADS = 4;
 
 template <typename Word>
-__device__ void copy(Address to, Address from, unsigned bytes) {
+__device__ void copy(Address to, Address from, unsigned bytes, bool to_host) {
   unsigned words = bytes / sizeof(Word);
 #pragma unroll 1
   for (unsigned first = threadIdx.x % LANES; first < words; first += LOADS * LANES) {
     Word held[LOADS];
     for (unsigned i = 0; i < LOADS; i++)
       if (first + i * LANES < words) held[i] = ((const Word*)from)[first + i * LANES];
+    // Stores to the host can be issued far faster than the link takes them, and the backlog holds up
+    // every other kernel's memory traffic. So a warp waits for its last stores before it makes more.
+    if (to_host) __threadfence_system();
     for (unsigned i = 0; i < LOADS; i++)
       if (first + i * LANES < words) ((Word*)to)[first + i * LANES] = held[i];
   }
@@ -31,7 +34,7 @@ __device__ void copy(Address to, Address from, unsigned bytes) {
 
 // The warps take the moves in turn. The table is in host memory too, so a warp reads its next 32
 // moves at once, one in each lane.
-extern "C" __global__ void __launch_bounds__(1024) copy_ranges(const Move* table, unsigned count) {
+extern "C" __global__ void __launch_bounds__(1024) copy_ranges(const Move* table, unsigned count, unsigned to_host) {
   unsigned warps = gridDim.x * blockDim.x / LANES, lane = threadIdx.x % LANES;
   for (unsigned first = threadIdx.x / LANES * gridDim.x + blockIdx.x; first < count; first += LANES * warps) {
     Move mine = {};
@@ -40,9 +43,9 @@ extern "C" __global__ void __launch_bounds__(1024) copy_ranges(const Move* table
     for (unsigned turn = 0; turn < LANES && first + turn * warps < count; turn++) {
       Address to = __shfl_sync(ALL_LANES, mine.to, turn), from = __shfl_sync(ALL_LANES, mine.from, turn);
       unsigned bytes = __shfl_sync(ALL_LANES, mine.bytes, turn), low_bits = to | from | bytes;
-      if (low_bits % 16 == 0) copy<uint4>(to, from, bytes);
-      else if (low_bits % 4 == 0) copy<unsigned>(to, from, bytes);
-      else copy<unsigned char>(to, from, bytes);
+      if (low_bits % 16 == 0) copy<uint4>(to, from, bytes, to_host);
+      else if (low_bits % 4 == 0) copy<unsigned>(to, from, bytes, to_host);
+      else copy<unsigned char>(to, from, bytes, to_host);
     }
   }
 }

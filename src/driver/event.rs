@@ -86,6 +86,12 @@ impl EventRef<'_> {
         unsafe { cuEventSynchronize(self.handle) }
     }
 
+    /// Whether the work has ended, for a caller that will then free its device memory. If the driver
+    /// cannot say, it has not. compute-sanitizer learns of the order from a wait, but not from a query.
+    pub(crate) fn confirm_done(self) -> bool {
+        matches!(self.is_done(), Ok(true)) && self.synchronize().is_ok()
+    }
+
     pub(crate) fn wait(self) -> Result<(), Fault> {
         let backoff = Backoff::new();
         while !self.is_done()? {

@@ -5,7 +5,7 @@ use std::{ffi::c_void, ptr, sync::OnceLock};
 use bytemuck::{Pod, Zeroable};
 use cudarc::driver::{CudaContext, CudaStream};
 
-use super::{Scope, api::*, sys::*};
+use super::{Scope, api::*, copy::Direction, sys::*};
 
 const PTX: &str = concat!(include_str!("copy_ranges.ptx"), "\0");
 
@@ -64,14 +64,17 @@ impl CopyKernel {
     /// conflicting use, until the kernel has run.
     pub(crate) unsafe fn launch(
         self,
+        direction: Direction,
         mut table: u64,
         mut count: u32,
         stream: &CudaStream,
         _: &Scope<'_>,
     ) -> Result<(), Fault> {
-        let mut arguments: [*mut c_void; 2] = [(&raw mut table).cast(), (&raw mut count).cast()];
+        let mut to_host = u32::from(direction == Direction::Down);
+        let mut arguments: [*mut c_void; 3] =
+            [(&raw mut table).cast(), (&raw mut count).cast(), (&raw mut to_host).cast()];
         let (arguments, stream) = (arguments.as_mut_ptr(), stream.cu_stream().cast());
-        // SAFETY: these are the kernel's two parameters, which the driver copies before it returns.
+        // SAFETY: these are the kernel's three parameters, which the driver copies before it returns.
         // The caller keeps the memory that they lead to.
         unsafe {
             cuLaunchKernel(

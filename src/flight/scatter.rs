@@ -25,7 +25,12 @@ pub(crate) trait Tables {
     ///
     /// No two moves write the same byte. All that they name stays valid, and free of conflicting
     /// use, until the submission's stream has run them.
-    unsafe fn launch(&self, moves: &[Move], submission: &Submission<'_>) -> usize;
+    unsafe fn launch(
+        &self,
+        direction: Direction,
+        moves: &[Move],
+        submission: &Submission<'_>,
+    ) -> usize;
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -37,6 +42,7 @@ struct Span {
 
 impl Span {
     /// The widest word that the kernel can move it in.
+    #[inline]
     fn word(self) -> usize {
         match (self.host | self.device as usize | self.bytes).trailing_zeros() {
             4.. => 16,
@@ -46,9 +52,11 @@ impl Span {
     }
 
     /// Whether the kernel moves it faster than a copy of its own would.
-    fn suits_kernel(self) -> bool {
+    #[inline]
+    fn suits_kernel(self, direction: Direction) -> bool {
         let longest = match self.word() {
-            16 => 512 * KIB,
+            16 if direction == Direction::Up => 512 * KIB,
+            16 => 256 * KIB,
             4 => 64 * KIB,
             _ => 8 * KIB,
         };
@@ -59,17 +67,20 @@ impl Span {
 pub(crate) struct Scatter {
     direction: Direction,
     spans: Vec<Span>,
+    /// The length of all the ranges together.
+    bytes: usize,
 }
 
 impl Scatter {
     pub(crate) fn new(direction: Direction, capacity: usize) -> Scatter {
-        Scatter { direction, spans: Vec::with_capacity(capacity) }
+        Scatter { direction, spans: Vec::with_capacity(capacity), bytes: 0 }
     }
 
     /// Adds a range. If it is in the `same_buffers` as the one before, and continues it on both
     /// sides, the two become one. The engine cannot cross from one allocation into the next.
     #[inline]
     pub(crate) fn push(&mut self, host: usize, device: u64, bytes: usize, same_buffers: bool) {
+        self.bytes = self.bytes.saturating_add(bytes);
         match self.spans.last_mut() {
             Some(last)
                 if same_buffers
@@ -117,18 +128,21 @@ impl Scatter {
         submission: &Submission<'_>,
         queued: &mut bool,
     ) -> Result<()> {
-        let suited = self.spans.iter().filter(|span| span.bytes > 0 && span.suits_kernel());
+        let suited =
+            self.spans.iter().filter(|span| span.bytes > 0 && span.suits_kernel(self.direction));
         let is_worth_it = suited.take(FEWEST_FOR_KERNEL).count() == FEWEST_FOR_KERNEL;
         let by_kernel =
             is_worth_it.then(kernel).flatten().is_some_and(|(tables, host_to_device)| {
                 let moves = self.moves(host_to_device);
                 // SAFETY: the moves are parts of ranges that do not overlap, and that the caller keeps.
-                let launched = unsafe { tables.launch(&moves, submission) };
+                let launched = unsafe { tables.launch(self.direction, &moves, submission) };
                 *queued |= launched > 0;
                 // After a failure half way, the engine moves the same bytes again, which does no harm.
                 launched == moves.len()
             });
-        for span in self.spans.iter().filter(|span| !(by_kernel && span.suits_kernel())) {
+        for span in
+            self.spans.iter().filter(|span| !(by_kernel && span.suits_kernel(self.direction)))
+        {
             let managed = is_managed(span.host);
             let rows = Rows { managed, ..Rows::one(span.host, span.device, span.bytes) };
             // SAFETY: the caller keeps both sides until the stream has run the copy.
@@ -140,11 +154,9 @@ impl Scatter {
 
     /// The ranges that suit the kernel, cut short enough to give each warp two or more.
     fn moves(&self, host_to_device: u64) -> Vec<Move> {
-        let suited = self.spans.iter().filter(|span| span.suits_kernel());
-        let total: usize = suited.clone().map(|span| span.bytes).sum();
-        let share = (total / (2 * WARPS)).next_power_of_two().min(LONGEST_MOVE);
-        let mut moves = Vec::with_capacity(self.spans.len() + total / LONGEST_MOVE);
-        for span in suited {
+        let share = (self.bytes / (2 * WARPS)).next_power_of_two().min(LONGEST_MOVE);
+        let mut moves = Vec::with_capacity(self.spans.len());
+        for &span in self.spans.iter().filter(|span| span.suits_kernel(self.direction)) {
             let host = (span.host as u64).wrapping_add(host_to_device);
             let (to, from) = match self.direction {
                 Direction::Up => (span.device, host),

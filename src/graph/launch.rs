@@ -153,6 +153,8 @@ impl Owned for Graph {
 
     fn work_ended(&self, event: Arc<Event>) {
         self.buffers.host.iter().for_each(|lease| lease.work_ended(Arc::clone(&event)));
+        // compute-sanitizer learns that the run has ended from a wait, but not from a query.
+        _ = event.get().synchronize();
         self.events.give([event]);
     }
 

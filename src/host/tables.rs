@@ -10,7 +10,10 @@ use parking_lot::Mutex;
 use super::Pool;
 use crate::{
     KIB, MIB, Result, Source,
-    driver::kernel::{CopyKernel, Move},
+    driver::{
+        copy::Direction,
+        kernel::{CopyKernel, Move},
+    },
     flight::{HostBuffer, Marker, Owned, Submission, Tables},
 };
 
@@ -56,7 +59,12 @@ impl TablePool {
     /// # Safety
     ///
     /// As for [`Tables::launch`].
-    unsafe fn launch_one(&self, moves: &[Move], submission: &Submission<'_>) -> Option<()> {
+    unsafe fn launch_one(
+        &self,
+        direction: Direction,
+        moves: &[Move],
+        submission: &Submission<'_>,
+    ) -> Option<()> {
         let (stream, context) = (submission.stream, submission.stream.context());
         let kernel = CopyKernel::load(context).ok()?;
         let mut table = self.pool(context)?.lease_timeout(moves.len(), Duration::ZERO).ok()?;
@@ -64,7 +72,8 @@ impl TablePool {
         let (address, event) = (table.device_address(context)?, table.prepare(context).ok()?);
         // SAFETY: the table has these moves, and is kept below until the kernel has run. The caller
         // keeps what they name.
-        unsafe { kernel.launch(address, moves.len() as u32, stream, &submission.scope) }.ok()?;
+        unsafe { kernel.launch(direction, address, moves.len() as u32, stream, &submission.scope) }
+            .ok()?;
         table.work_queued();
         match Marker::record(event, submission) {
             Ok(marker) => table.abandon(marker),
@@ -75,9 +84,15 @@ impl TablePool {
 }
 
 impl Tables for TablePool {
-    unsafe fn launch(&self, moves: &[Move], submission: &Submission<'_>) -> usize {
+    unsafe fn launch(
+        &self,
+        direction: Direction,
+        moves: &[Move],
+        submission: &Submission<'_>,
+    ) -> usize {
         // SAFETY: each table has some of the caller's moves, whose memory the caller keeps.
-        let launched = |table: &&[Move]| unsafe { self.launch_one(table, submission) }.is_some();
+        let launched =
+            |table: &&[Move]| unsafe { self.launch_one(direction, table, submission) }.is_some();
         moves.chunks(LONGEST_TABLE).take_while(launched).map(<[Move]>::len).sum()
     }
 }

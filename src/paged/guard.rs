@@ -11,10 +11,7 @@ use super::{
     Layers, Page, PagedCache,
     order::{Access, PageFence, Waits},
 };
-use crate::{
-    Error, Result, driver,
-    flight::{Marker, Submission},
-};
+use crate::{Error, Result, driver, flight::Submission};
 
 /// The use of some pages by kernels on one stream, from [`PagedCache::read_on`] or
 /// [`write_on`](PagedCache::write_on).
@@ -117,7 +114,7 @@ impl<'a> PageGuard<'a> {
             Error::invalid(format!("there is no layer {layer} in a cache of {count}"))
         })?;
         if let Some(arrival) = self.arrivals.get(layer) {
-            arrival.event.get().hold_back(self.stream, &Submission::open(self.stream)?.scope)?;
+            arrival.event().get().hold_back(self.stream, &Submission::open(self.stream)?.scope)?;
         }
         Ok(*address)
     }
@@ -135,17 +132,13 @@ impl<'a> PageGuard<'a> {
         }
         self.layer(self.layers.addresses.len() - 1).map(drop)
     }
-
-    fn record(&self) -> Result<PageFence> {
-        let submission = Submission::open(self.stream)?;
-        let event = self.layers.events.take(self.stream.context())?;
-        Ok(PageFence::of(&Marker::record(event, &submission)?))
-    }
 }
 
 impl Drop for PageGuard<'_> {
     fn drop(&mut self) {
-        let fence = match self.record() {
+        let fence = match Submission::open(self.stream)
+            .and_then(|work| Ok(PageFence::record(&work, &self.layers.events)?))
+        {
             Ok(fence) => fence,
             Err(Error::Forked { .. }) => return,
             // The use stays unrecorded, so the pages are never copied or reused.

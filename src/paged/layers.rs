@@ -19,7 +19,7 @@ pub(crate) struct Layers {
     pub(crate) addresses: Vec<u64>,
     pub(super) page_bytes: usize,
     pub(super) state: Mutex<State>,
-    pub(super) events: Events,
+    pub(super) events: Arc<Events>,
     /// What the addresses point into, unless the caller keeps that.
     buffers: Option<Box<dyn Buffers>>,
     /// The stream that the cache was made on, which also ends it.
@@ -73,9 +73,9 @@ impl Layers {
                 size_of::<T>()
             )));
         }
-        let (submission, events) = (Submission::open(stream)?, Events::default());
+        let (submission, events) = (Submission::open(stream)?, Arc::default());
         _ = CopyKernel::load(stream.context());
-        let made = PageFence::of(&Marker::record(events.take(stream.context())?, &submission)?);
+        let made = PageFence::record(&submission, &events)?;
         let mut state = State { free: (0..count).collect(), ..State::default() };
         state.pages.resize_with(count as usize, PageUses::default);
         state.pages.iter_mut().for_each(|uses| uses.replace(&made));
@@ -98,7 +98,7 @@ impl Layers {
 
     /// Keeps the memory until `marker`, for work that may have used it without naming a page.
     pub(crate) fn outlast(&self, marker: &Marker) {
-        self.state.lock().others.add(Access::Write, &PageFence::of(marker));
+        self.state.lock().others.add(Access::Write, &PageFence::of(marker, &self.events));
     }
 
     /// Never frees the memory, since some work on it has no known end.

@@ -5,8 +5,8 @@
 use std::sync::Arc;
 
 use crate::{
-    driver::{Event, Fault, StreamId},
-    flight::{Marker, Position, Submission},
+    driver::{self, Event, Fault, StreamId},
+    flight::{Events, Marker, Position, Submission},
 };
 
 /// A page keeps this many fences without asking whether their work has ended.
@@ -18,20 +18,46 @@ pub(super) enum Access {
     Write,
 }
 
-/// An event that follows some work on pages.
+/// An event that follows some work on pages. Clones share it, and the last gives it back for reuse.
 #[derive(Clone)]
-pub(super) struct PageFence {
-    pub(super) event: Arc<Event>,
+pub(super) struct PageFence(Arc<Recorded>);
+
+struct Recorded {
+    /// `None` only while this drops.
+    event: Option<Arc<Event>>,
     position: Position,
+    events: Arc<Events>,
+}
+
+impl Drop for Recorded {
+    fn drop(&mut self) {
+        if driver::check_process().is_ok() {
+            self.events.give(self.event.take());
+        }
+    }
 }
 
 impl PageFence {
-    pub(super) fn of(marker: &Marker) -> PageFence {
-        PageFence { event: Arc::clone(&marker.event), position: marker.position }
+    pub(super) fn of(marker: &Marker, events: &Arc<Events>) -> PageFence {
+        let (event, events) = (Some(Arc::clone(&marker.event)), Arc::clone(events));
+        PageFence(Arc::new(Recorded { event, position: marker.position, events }))
+    }
+
+    /// A fence after all that is queued on the submission's stream.
+    pub(super) fn record(work: &Submission<'_>, events: &Arc<Events>) -> Result<PageFence, Fault> {
+        Ok(PageFence::of(&Marker::record(events.take(work.stream.context())?, work)?, events))
+    }
+
+    pub(super) fn event(&self) -> &Arc<Event> {
+        self.0.event.as_ref().expect("present until dropped")
+    }
+
+    fn is(&self, other: &PageFence) -> bool {
+        Arc::ptr_eq(&self.0, &other.0)
     }
 
     fn is_reached_by(&self, other: &PageFence) -> bool {
-        Arc::ptr_eq(&self.event, &other.event) || self.position.precedes(other.position)
+        self.is(other) || self.0.position.precedes(other.0.position)
     }
 }
 
@@ -50,7 +76,7 @@ impl PageUses {
     pub(super) fn add(&mut self, access: Access, fence: &PageFence) {
         self.fences.retain(|(kind, old)| !(*kind <= access && old.is_reached_by(fence)));
         if self.fences.len() >= FEW.max(2 * self.after_pruning) {
-            self.fences.retain(|(_, old)| !matches!(old.event.get().is_done(), Ok(true)));
+            self.fences.retain(|(_, old)| !old.event().get().confirm_done());
             self.after_pruning = self.fences.len();
         }
         self.fences.push((access, fence.clone()));
@@ -65,7 +91,7 @@ impl PageUses {
 
     /// Forgets the use that this event follows, which has ended.
     pub(super) fn forget(&mut self, event: &Arc<Event>) {
-        self.fences.retain(|(_, fence)| !Arc::ptr_eq(&fence.event, event));
+        self.fences.retain(|(_, fence)| !Arc::ptr_eq(fence.event(), event));
     }
 }
 
@@ -86,8 +112,8 @@ impl Waits<'_> {
     pub(super) fn add(&mut self, uses: &PageUses, access: Access) {
         for (kind, new) in &uses.fences {
             let is_needless = [*kind, access] == [Access::Read; 2]
-                || self.stream.is_some_and(|stream| stream.is(new.position.stream))
-                || self.except.is_some_and(|except| Arc::ptr_eq(&except.event, &new.event))
+                || self.stream.is_some_and(|stream| stream.is(new.0.position.stream))
+                || self.except.is_some_and(|except| except.is(new))
                 || self.fences.iter().any(|known| new.is_reached_by(known));
             if !is_needless {
                 self.fences.retain(|known| !known.is_reached_by(new));
@@ -99,10 +125,10 @@ impl Waits<'_> {
     pub(super) fn hold_back(&self, work: &Submission<'_>) -> Result<(), Fault> {
         self.fences
             .iter()
-            .try_for_each(|fence| fence.event.get().hold_back(work.stream, &work.scope))
+            .try_for_each(|fence| fence.event().get().hold_back(work.stream, &work.scope))
     }
 
     pub(super) fn block(&self) -> Result<(), Fault> {
-        self.fences.iter().try_for_each(|fence| fence.event.get().wait())
+        self.fences.iter().try_for_each(|fence| fence.event().get().wait())
     }
 }

@@ -105,8 +105,7 @@ impl<T: Pod> PagedCache<T> {
             }
             for layer in all {
                 transfer.queue(direction, layer..layer + 1, submission, queued)?;
-                let event = self.layers.events.take(stream.context())?;
-                transfer.arrivals.push(PageFence::of(&Marker::record(event, submission)?));
+                transfer.arrivals.push(PageFence::record(submission, &self.layers.events)?);
             }
             Ok(())
         })
@@ -229,12 +228,14 @@ impl<T: Pod> Owned for Transfer<T> {
     fn work_marked(&self, marker: &Marker) {
         // A guard knows not to wait for the last layer's fence. A restore that failed half way has none.
         let last_layer = self.arrivals.get(self.layers.addresses.len() - 1).cloned();
-        let fence = last_layer.unwrap_or_else(|| PageFence::of(marker));
+        let fence = last_layer.unwrap_or_else(|| PageFence::of(marker, &self.layers.events));
         self.for_each_page(|_, uses| uses.replace(&fence));
     }
 
     fn work_ended(&self, event: Arc<Event>) {
         self.leases.iter().for_each(|lease| lease.work_ended(Arc::clone(&event)));
+        // compute-sanitizer learns that the copy has ended from a wait, but not from a query.
+        _ = event.get().synchronize();
         self.for_each_page(|_, uses| uses.forget(&event));
         self.layers.events.give([event]);
     }

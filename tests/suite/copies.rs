@@ -300,16 +300,12 @@ tests!(
                 Ok(())
             };
             // SAFETY: the kernel is queued on this stream, and stays within the lease.
-            assert_eq!(
-                *unsafe { lease.lend(&stream, work) }.unwrap().wait().unwrap(),
-                [3.0, 5.0, 7.0]
-            );
+            let copy = unsafe { lease.lend(&stream, work) };
+            assert_eq!(*copy.unwrap().wait().unwrap(), [3.0, 5.0, 7.0]);
         }
         // SAFETY: the work is never run.
-        refused!(
-            unsafe { filled(&unpinned(MIB), 1, 1).lend(&stream, |_| unreachable!()) },
-            Error::Unsupported { .. }
-        );
+        let result = unsafe { filled(&unpinned(MIB), 1, 1).lend(&stream, |_| unreachable!()) };
+        refused!(result, Error::Unsupported { .. });
     }
 
     #[needs(Driver)]

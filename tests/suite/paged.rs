@@ -106,9 +106,9 @@ tests!(
         for round in 0..40 {
             pages.iter_mut().for_each(|page| drop(cache.write_on([page], &other).unwrap()));
             drop(cache.read_on(&pages, &other).unwrap());
-            let before = sim("calls *") - sim("calls cuEventDestroy_v2");
+            let before = sim("calls *");
             let copy = cache.offload(pages, leases, &stream).unwrap();
-            let calls = sim("calls *") - sim("calls cuEventDestroy_v2") - before;
+            let calls = sim("calls *") - before;
             assert!(round == 0 || calls < 20, "{calls} calls");
             (pages, leases) = copy.wait().unwrap().into_parts();
         }

@@ -50,10 +50,8 @@ tests!(
             Ok(())
         };
         // SAFETY: the kernel is queued on this stream, and stays within the buffer.
-        assert_eq!(
-            *unsafe { registered.lend(&stream, work) }.unwrap().wait().unwrap(),
-            [3.0; 5000]
-        );
+        let copy = unsafe { registered.lend(&stream, work) };
+        assert_eq!(*copy.unwrap().wait().unwrap(), [3.0; 5000]);
     }
 
     #[needs(Driver)]

@@ -113,6 +113,9 @@ fn a_miss_frees_large_blocks_and_a_huge_miss_frees_all() {
     assert_eq!([freed_by(64), freed_by(8 * MIB - 256 * KIB)], [large; 2]);
     assert_eq!(freed_by(8 * MIB), [&large[..], &[MIB, 64]].concat());
 
+    let mut cache = holding(&[MIB, MIB, 31 * MIB]);
+    cache.note_demand(class(64));
+    assert_eq!(given(|give| cache.make_way_for(class(64), give)), [31 * MIB]);
     let mut cache = holding(&[32 * MIB, MIB]);
     assert_eq!(given(|give| cache.make_way_for(class(64), give)), [32 * MIB]);
 }
