@@ -1,7 +1,8 @@
 //! A pool of CUDA staging memory, in which touching a buffer in flight does not compile.
 //!
 //! A [`Pool`] leases pinned host memory as a [`Lease`], and a copy turns that into an [`InFlight`].
-//! A [`DevicePool`] leases device memory as a [`DeviceLease`]. Every call fails with one [`Error`].
+//! A [`DevicePool`] leases device memory as a [`DeviceLease`]. An inference engine adds a [`PagedCache`]
+//! and a [`Capture`]. Every call fails with one [`Error`].
 //!
 #![doc = include_str!("../docs/guide.md")]
 #![warn(missing_docs, missing_debug_implementations)]
@@ -58,6 +59,7 @@ mod misuse {}
 #[cfg(doctest)]
 #[doc = include_str!("../README.md")]
 #[doc = include_str!("../docs/tuning.md")]
+#[doc = include_str!("../docs/inference.md")]
 mod manual {}
 
 pub use bytemuck::{self, Pod};

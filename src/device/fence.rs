@@ -158,7 +158,7 @@ impl Fence {
     }
 
     /// Whether the work has ended. If the driver cannot say, it has not.
-    pub(super) fn is_done(&self) -> bool {
+    pub(crate) fn is_done(&self) -> bool {
         self.event().confirm_done()
     }
 

@@ -13,7 +13,10 @@ use super::{
         Retired, Uses,
     },
 };
-use crate::driver::{Event, Scope, StreamId, StreamState, memory};
+use crate::{
+    driver::{Event, Scope, StreamId, StreamState, memory},
+    flight::Guards,
+};
 
 /// Streams that run nothing until the test lets them, so that every wait shows.
 struct Rig {
@@ -236,6 +239,44 @@ fn a_guard_that_could_not_record_retires_the_block() {
     let failure = DriverError(sys::CUresult::CUDA_ERROR_UNKNOWN);
     rig.fence(0).cudarc_event().context().record_err::<()>(Err(failure));
     assert!(uses.begin(&rig.recorder, &rig.streams[0], Read).is_err());
+}
+
+#[test]
+fn a_guard_from_before_an_exclusive_borrow_no_longer_keeps_its_fence() {
+    let keeps_fence = |borrowed_between| {
+        let (rig, mut uses) = (Rig::new(FEW + 2), Uses::default());
+        rig.queue(&mut uses, 0, Read);
+        uses.current.add_guard(Read, rig.id(0));
+        if borrowed_between {
+            uses.current.unshare();
+        }
+        // The pool's own calls say when their guard is gone, which cudarc's do not.
+        Guards::of_latest(uses.current.add_guard(Read, rig.id(0)).cudarc_event()).unwrap().remove();
+        (1..=FEW).for_each(|stream| rig.queue(&mut uses, stream, Read));
+        uses.current.replaceable(rig.id(FEW + 1)).iter().all(|&(_, stream)| stream != rig.id(0))
+    };
+    assert_eq!([false, true].map(keeps_fence), [true, false]);
+}
+
+#[test]
+fn only_a_write_takes_the_place_of_inherited_fences_while_the_lease_lasts() {
+    let rig = Rig::new(2);
+    let mut uses = Uses::after(vec![rig.fence(0)]);
+    let inherits = [Read, Read, Write].map(|access| {
+        rig.queue(&mut uses, 1, access);
+        uses.fences().any(|fence| fence.stream == rig.id(0))
+    });
+    assert_eq!(inherits, [true, true, false]);
+}
+
+#[test]
+fn a_lease_of_the_per_thread_stream_is_followed_as_it_ends() {
+    let (rig, mut uses) = (Rig::new(1), Uses::default());
+    let home = rig.recorder.context.per_thread_stream();
+    let id = StreamState::of(&home).unwrap().id().unwrap();
+    uses.expect_guard(&rig.recorder);
+    uses.end(&rig.recorder, &home, id);
+    assert!(uses.fences().map(|fence| fence.stream).eq([id]));
 }
 
 #[test]

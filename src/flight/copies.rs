@@ -121,9 +121,13 @@ pub(crate) fn ranges<'a, B: HostBuffer, D: DeviceSide<'a, B>>(
                     "range {index} names device buffer {buffer} of only {count}"
                 ))
             })?;
-            resolve(host.clone(), len)
-                .and_then(|host| Pitched::row(host, *offset).check(len, device.len()))
-                .map_err(|error| error.in_range(index, *buffer))?;
+            let fits_device = offset.checked_add(host.len()).is_some_and(|end| end <= device.len());
+            // The full check costs more than the rest of a range's handling, so it only words the error.
+            if !(host.start <= host.end && host.end <= len && fits_device) {
+                resolve(host.clone(), len)
+                    .and_then(|host| Pitched::row(host, *offset).check(len, device.len()))
+                    .map_err(|error| error.in_range(index, *buffer))?;
+            }
             used[*buffer] = true;
         }
         let addresses = (devices.into_iter().zip(used))

@@ -58,13 +58,13 @@ impl Guards {
     }
 
     /// The count of the guard that this thread was just given, if that is for `event`.
-    pub(super) fn of_latest(event: &CudaEvent) -> Option<Guards> {
+    pub(crate) fn of_latest(event: &CudaEvent) -> Option<Guards> {
         let (address, guards) = LATEST.try_with(Cell::take).ok()??;
         (address == ptr::from_ref(event).addr()).then_some(guards)
     }
 
     /// Says that one guard is gone. Whoever sees that also sees the event's record.
-    pub(super) fn remove(self) {
+    pub(crate) fn remove(self) {
         self.0.fetch_sub(1, Release);
     }
 

@@ -12,14 +12,15 @@ use crate::{
     },
 };
 
-/// The kernel takes about as long to start as four copies do, so it needs this many to be sure to win.
-const FEWEST_FOR_KERNEL: usize = 8;
+/// The kernel takes as long to start as four to eight copies do, so it needs this many to be sure to win.
+const FEWEST_FOR_KERNEL: usize = 12;
 /// The most that one warp moves before it takes the next entry of the table.
 const LONGEST_MOVE: usize = 32 * KIB;
 
 /// A supplier of pinned tables for the copy kernel.
 pub(crate) trait Tables {
-    /// Queues the kernel on as many of the moves as it can, in order, and returns their number.
+    /// Has `fill` write a table of at most `len` moves and say how many it wrote, and queues the
+    /// kernel on those. It returns `None` if nothing was queued.
     ///
     /// # Safety
     ///
@@ -28,9 +29,10 @@ pub(crate) trait Tables {
     unsafe fn launch(
         &self,
         direction: Direction,
-        moves: &[Move],
+        len: usize,
+        fill: &mut dyn FnMut(&mut [Move]) -> usize,
         submission: &Submission<'_>,
-    ) -> usize;
+    ) -> Option<()>;
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -133,12 +135,19 @@ impl Scatter {
         let is_worth_it = suited.take(FEWEST_FOR_KERNEL).count() == FEWEST_FOR_KERNEL;
         let by_kernel =
             is_worth_it.then(kernel).flatten().is_some_and(|(tables, host_to_device)| {
-                let moves = self.moves(host_to_device);
-                // SAFETY: the moves are parts of ranges that do not overlap, and that the caller keeps.
-                let launched = unsafe { tables.launch(self.direction, &moves, submission) };
-                *queued |= launched > 0;
-                // After a failure half way, the engine moves the same bytes again, which does no harm.
-                launched == moves.len()
+                let mut moves = Moves::new(self, host_to_device);
+                while let len @ 1.. = moves.likely_len() {
+                    let mut fill = |table: &mut [Move]| moves.fill(table);
+                    // SAFETY: the moves are parts of ranges that do not overlap, and that the caller keeps.
+                    if unsafe { tables.launch(self.direction, len, &mut fill, submission) }
+                        .is_none()
+                    {
+                        // The engine then moves some bytes a second time, which does no harm.
+                        return false;
+                    }
+                    *queued = true;
+                }
+                true
             });
         for span in
             self.spans.iter().filter(|span| !(by_kernel && span.suits_kernel(self.direction)))
@@ -151,25 +160,54 @@ impl Scatter {
         }
         Ok(())
     }
+}
 
-    /// The ranges that suit the kernel, cut short enough to give each warp two or more.
-    fn moves(&self, host_to_device: u64) -> Vec<Move> {
-        let share = (self.bytes / (2 * WARPS)).next_power_of_two().min(LONGEST_MOVE);
-        let mut moves = Vec::with_capacity(self.spans.len());
-        for &span in self.spans.iter().filter(|span| span.suits_kernel(self.direction)) {
-            let host = (span.host as u64).wrapping_add(host_to_device);
-            let (to, from) = match self.direction {
-                Direction::Up => (span.device, host),
-                Direction::Down => (host, span.device),
+/// The ranges that suit the kernel, cut short enough to give each warp two or more.
+struct Moves<'a> {
+    direction: Direction,
+    host_to_device: u64,
+    /// The bytes of one move, unless a warp can load more at once.
+    share: usize,
+    /// How many more moves than ranges there are likely to be.
+    cuts: usize,
+    /// The ranges that are left, and how many bytes of the first are in a table already.
+    spans: &'a [Span],
+    done: usize,
+}
+
+impl Moves<'_> {
+    fn new(scatter: &Scatter, host_to_device: u64) -> Moves<'_> {
+        let Scatter { direction, ref spans, bytes } = *scatter;
+        let share = (bytes / (2 * WARPS)).next_power_of_two().min(LONGEST_MOVE);
+        Moves { direction, host_to_device, share, cuts: bytes / share, spans, done: 0 }
+    }
+
+    fn likely_len(&self) -> usize {
+        if self.spans.is_empty() { 0 } else { self.spans.len().saturating_add(self.cuts) }
+    }
+
+    /// Writes the next moves, and returns their number.
+    fn fill(&mut self, table: &mut [Move]) -> usize {
+        let (mut written, mut spans, mut done) = (0, self.spans, self.done);
+        while let [span, rest @ ..] = spans
+            && let Some(entry) = table.get_mut(written)
+        {
+            let suits = span.suits_kernel(self.direction);
+            let bytes = self.share.max(WORDS_AT_ONCE * span.word()).min(span.bytes - done);
+            let host = ((span.host + done) as u64).wrapping_add(self.host_to_device);
+            let device = span.device + done as u64;
+            *entry = match self.direction {
+                Direction::Up => Move::new(device, host, bytes as u32),
+                Direction::Down => Move::new(host, device, bytes as u32),
             };
-            let (longest, mut done) = (share.max(WORDS_AT_ONCE * span.word()), 0);
-            while done < span.bytes {
-                let bytes = longest.min(span.bytes - done);
-                moves.push(Move::new(to + done as u64, from + done as u64, bytes as u32));
-                done += bytes;
+            written += usize::from(suits && bytes > 0);
+            done += bytes;
+            if done == span.bytes || !suits {
+                (spans, done) = (rest, 0);
             }
         }
-        moves
+        (self.spans, self.done) = (spans, done);
+        written
     }
 }
 

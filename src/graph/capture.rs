@@ -167,7 +167,8 @@ impl<'a> Capture<'a> {
         Ok(())
     }
 
-    /// Ends the capture, and makes the graph.
+    /// Ends the capture, and makes the graph. The driver sometimes waits for other work on the GPU
+    /// in order to do that, so make graphs at startup.
     ///
     /// # Errors
     ///

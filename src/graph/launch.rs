@@ -36,6 +36,8 @@ use crate::{
 /// }
 /// ```
 pub struct Graph {
+    /// It is declared first so as to drop before the buffers.
+    last_run: LastRun,
     executable: Executable,
     buffers: Buffers,
     /// For each device buffer, whether it may have been used outside the graph since the last launch.
@@ -43,9 +45,19 @@ pub struct Graph {
     used_outside: Vec<AtomicBool>,
     /// Follows the captured stream's earlier work, until the first launch has waited for that.
     earlier_work: Option<Event>,
-    /// Follows the latest launch, in case nobody waits for it.
-    fence: Option<Result<Arc<Fence>, Fault>>,
     events: Events,
+}
+
+/// The fence that follows the latest launch, in case nobody waits for that.
+struct LastRun(Option<Result<Arc<Fence>, Fault>>);
+
+impl Drop for LastRun {
+    /// The launch has ended, but compute-sanitizer does not know until this asks.
+    fn drop(&mut self) {
+        if let (Some(Ok(fence)), Ok(())) = (&self.0, driver::check_process()) {
+            fence.is_done();
+        }
+    }
 }
 
 impl Graph {
@@ -60,7 +72,7 @@ impl Graph {
             buffers,
             used_outside,
             earlier_work,
-            fence: None,
+            last_run: LastRun(None),
             events: Events::default(),
         }
     }
@@ -132,7 +144,7 @@ impl Graph {
             *queued = true;
             graph.used_outside.iter().for_each(|used| used.store(false, Relaxed));
             graph.earlier_work = None;
-            graph.fence = graph.buffers.device.first().map(|lease| lease.fence_after(stream));
+            graph.last_run.0 = graph.buffers.device.first().map(|lease| lease.fence_after(stream));
             Ok(())
         })
     }
@@ -153,13 +165,11 @@ impl Owned for Graph {
 
     fn work_ended(&self, event: Arc<Event>) {
         self.buffers.host.iter().for_each(|lease| lease.work_ended(Arc::clone(&event)));
-        // compute-sanitizer learns that the run has ended from a wait, but not from a query.
-        _ = event.get().synchronize();
         self.events.give([event]);
     }
 
     fn abandon(mut self, marker: Marker) {
-        if let Some(fence) = &self.fence {
+        if let Some(fence) = self.last_run.0.take() {
             self.buffers.device.iter_mut().for_each(|lease| lease.follow(fence.clone()));
         }
         self.buffers.caches.iter().for_each(|cache| cache.outlast(&marker));

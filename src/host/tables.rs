@@ -55,44 +55,29 @@ impl TablePool {
         }
         pool.clone()
     }
-
-    /// # Safety
-    ///
-    /// As for [`Tables::launch`].
-    unsafe fn launch_one(
-        &self,
-        direction: Direction,
-        moves: &[Move],
-        submission: &Submission<'_>,
-    ) -> Option<()> {
-        let (stream, context) = (submission.stream, submission.stream.context());
-        let kernel = CopyKernel::load(context).ok()?;
-        let mut table = self.pool(context)?.lease_timeout(moves.len(), Duration::ZERO).ok()?;
-        table.copy_from_slice(moves);
-        let (address, event) = (table.device_address(context)?, table.prepare(context).ok()?);
-        // SAFETY: the table has these moves, and is kept below until the kernel has run. The caller
-        // keeps what they name.
-        unsafe { kernel.launch(direction, address, moves.len() as u32, stream, &submission.scope) }
-            .ok()?;
-        table.work_queued();
-        match Marker::record(event, submission) {
-            Ok(marker) => table.abandon(marker),
-            Err(fault) => table.lose(fault),
-        }
-        Some(())
-    }
 }
 
 impl Tables for TablePool {
     unsafe fn launch(
         &self,
         direction: Direction,
-        moves: &[Move],
+        len: usize,
+        fill: &mut dyn FnMut(&mut [Move]) -> usize,
         submission: &Submission<'_>,
-    ) -> usize {
-        // SAFETY: each table has some of the caller's moves, whose memory the caller keeps.
-        let launched =
-            |table: &&[Move]| unsafe { self.launch_one(direction, table, submission) }.is_some();
-        moves.chunks(LONGEST_TABLE).take_while(launched).map(<[Move]>::len).sum()
+    ) -> Option<()> {
+        let (stream, context) = (submission.stream, submission.stream.context());
+        let (kernel, pool) = (CopyKernel::load(context).ok()?, self.pool(context)?);
+        let mut table = pool.lease_timeout(len.min(LONGEST_TABLE), Duration::ZERO).ok()?;
+        let count = fill(&mut table) as u32;
+        let (address, event) = (table.device_address(context)?, table.prepare(context).ok()?);
+        // SAFETY: the table has that many moves, and is kept below until the kernel has run. The
+        // caller keeps what they name.
+        unsafe { kernel.launch(direction, address, count, stream, &submission.scope) }.ok()?;
+        table.work_queued();
+        match Marker::record(event, submission) {
+            Ok(marker) => table.abandon(marker),
+            Err(fault) => table.lose(fault),
+        }
+        Some(())
     }
 }

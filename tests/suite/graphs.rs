@@ -95,7 +95,8 @@ tests!(
         assert_all(&graph.device_mut(scratch).unwrap().to_vec(&reader).unwrap(), 2);
     }
 
-    #[needs(Driver)]
+    /// A real driver may wait for a gate while it makes a graph.
+    #[needs(StandIn)]
     fn the_first_launch_follows_the_scratch_memorys_earlier_owner() {
         let (pool, device, stream) = rig();
         let other = another(&stream);

@@ -115,50 +115,50 @@ tests!(
             })
         };
         let by_kernel =
-            [(8, 64), (2048, 4 * KIB), (8, 512 * KIB), (8, 64 * KIB - 4), (8, 8 * KIB - 1)];
+            [(12, 64), (2048, 4 * KIB), (12, 512 * KIB), (12, 64 * KIB - 4), (12, 8 * KIB - 1)];
         by_kernel
             .into_iter()
             .for_each(|(count, len)| assert_eq!(upload(&strided(count, len)), [1, 0]));
-        for (count, len) in [(7, 64), (8, MIB), (8, 64 * KIB + 4), (8, 8 * KIB + 1)] {
+        for (count, len) in [(11, 64), (12, MIB), (12, 64 * KIB + 4), (12, 8 * KIB + 1)] {
             assert_eq!(upload(&strided(count, len)), [0, count]);
         }
         assert_eq!(upload(&strided(20_000, 16)), [2, 0]);
         let long = CopyRange { host: 0..MIB, buffer: 0, offset: MIB };
-        assert_eq!(upload(&[strided(8, 64), vec![long]].concat()), [1, 1]);
-        assert_eq!(upload(&[strided(8, 64), strided(1, 1)].concat()), [0, 9]);
+        assert_eq!(upload(&[strided(12, 64), vec![long]].concat()), [1, 1]);
+        assert_eq!(upload(&[strided(12, 64), strided(1, 1)].concat()), [0, 13]);
         let neighbour = |range: CopyRange| CopyRange { offset: range.host.start, ..range };
         assert_eq!(upload(&Vec::from_iter(strided(100, 64).into_iter().map(neighbour))), [0, 1]);
     }
 
     #[needs(StandIn)]
     fn the_engine_serves_where_the_kernel_is_forbidden_or_fails() {
-        let (context, ranges) = (context(), strided(10, 64));
+        let (context, ranges) = (context(), strided(20, 64));
         let stream = context.new_stream().unwrap();
         let upload = |builder: Builder, failing: Option<&str>| {
             let (pool, mut slice) =
-                (builder.limit(MIB).build(&context).unwrap(), zeros(&stream, 1280));
-            let lease = filled(&pool, 7, 640).into_shared();
+                (builder.limit(MIB).build(&context).unwrap(), zeros(&stream, 2560));
+            let lease = filled(&pool, 7, 1280).into_shared();
             failing.inspect(|name| _ = sim(&format!("fail {name} 801 0 9")));
             let [_, copies] =
                 calls(|| drop(lease.upload_ranges(&ranges, [&mut slice], &stream).unwrap()));
             sim("heal");
-            assert_eq!(read(&stream, &slice), [[7; 64], [0; 64]].concat().repeat(10));
+            assert_eq!(read(&stream, &slice), [[7; 64], [0; 64]].concat().repeat(20));
             copies
         };
         assert_eq!(
             [true, false].map(|allowed| upload(Pool::builder().copy_kernel(allowed), None)),
-            [0, 10]
+            [0, 20]
         );
         for name in ["cuKernelGetFunction", "cuMemAllocHost_v2", "cuLaunchKernel"] {
-            assert_eq!(upload(Pool::builder(), Some(name)), 10, "{name}");
+            assert_eq!(upload(Pool::builder(), Some(name)), 20, "{name}");
         }
         sim("attribute 91 0");
-        assert_eq!(upload(Pool::builder().source(Source::HugePages), None), 10);
+        assert_eq!(upload(Pool::builder().source(Source::HugePages), None), 20);
 
-        let mut slice = zeros(&stream, 1280);
-        for (allowed, expected) in [(true, [1, 0]), (false, [0, 10])] {
+        let mut slice = zeros(&stream, 2560);
+        for (allowed, expected) in [(true, [1, 0]), (false, [0, 20])] {
             let mut own =
-                Registered::new(&context, vec![0_u8; 640], RegisterFlags::empty()).unwrap();
+                Registered::new(&context, vec![0_u8; 1280], RegisterFlags::empty()).unwrap();
             own.set_copy_kernel(allowed);
             assert_eq!(
                 calls(|| drop(own.upload_ranges(&ranges, [&mut slice], &stream).unwrap())),
@@ -188,7 +188,7 @@ tests!(
     fn trimming_unpins_the_tables_too() {
         let (before, (pool, stream)) = (sim("host"), setup(2 * MIB));
         let copy = filled(&pool, 1, MIB).upload_ranges(
-            &strided(8, 64),
+            &strided(12, 64),
             [&mut zeros(&stream, MIB)],
             &stream,
         );

@@ -11,7 +11,7 @@ use crate::support::*;
 
 const STEPS: u8 = 60;
 /// With this many layers, a whole page goes by the kernel, and one layer of it by the engine.
-const LAYERS: usize = 8;
+const LAYERS: usize = 12;
 const PAGES: usize = 3;
 const PAGE: usize = 16;
 const WHOLE: usize = LAYERS * PAGE;
@@ -31,6 +31,8 @@ struct Run<'a> {
     device: &'a DevicePool,
     cache: PagedCache<u8>,
     capturing: Arc<CudaStream>,
+    /// For each page. They are made before any gate is shut, since the driver may wait for one.
+    graphs: Vec<Vec<(Graph, HostKey<u8>)>>,
     rng: Rng,
     model: [Vec<u8>; PAGES],
     /// Each read with the bytes that it must get.
@@ -100,8 +102,8 @@ impl Run<'_> {
         byte.inspect(|&byte| model.fill(byte));
     }
 
-    /// Has a graph read the page and then set it, both through scratch memory. Half of the launches
-    /// are dropped, so that later graphs get their memory.
+    /// Runs one of the page's graphs. Half of the launches are dropped, and their scratch memory is
+    /// then leased and used at once.
     fn exchange_by_graph(
         &mut self,
         guard: PageGuard<'_>,
@@ -109,8 +111,25 @@ impl Run<'_> {
         stream: &Arc<CudaStream>,
         byte: u8,
     ) {
+        let Some((mut graph, host)) = self.graphs[page as usize].pop() else { return };
+        graph.host_mut(host).unwrap().fill(byte);
+        let run = graph.launch(stream, [guard]).unwrap();
+        let old = mem::replace(&mut self.model[page as usize], vec![byte; WHOLE]);
+        if self.rng.bool() {
+            let read = move || run.wait().unwrap().host(host).unwrap()[WHOLE..].to_vec();
+            return self.reads.push((Box::new(read), old));
+        }
+        drop(run);
+        let next =
+            self.device.upload(filled(self.pool, !byte, 2 * WHOLE), &self.capturing).unwrap();
+        let copy = self.pool.download(&next, stream).unwrap();
+        self.reads.push((Box::new(|| copy.wait().unwrap().to_vec()), vec![!byte; 2 * WHOLE]));
+    }
+
+    /// A graph that reads the page and then sets it, both through scratch memory.
+    fn capture(&self, page: u32) -> (Graph, HostKey<u8>) {
         let mut capture = Capture::begin(&self.capturing).unwrap();
-        let host = capture.host(filled(self.pool, byte, 2 * WHOLE)).unwrap();
+        let host = capture.host(self.pool.lease(2 * WHOLE).unwrap()).unwrap();
         let scratch = capture.lease::<u8>(self.device, 2 * WHOLE).unwrap();
         capture.upload(host, scratch).unwrap();
         let (layers, new) =
@@ -123,12 +142,7 @@ impl Run<'_> {
             }
         }
         capture.download(scratch, host).unwrap();
-        let run = capture.finish().unwrap().launch(stream, [guard]).unwrap();
-        let old = mem::replace(&mut self.model[page as usize], vec![byte; WHOLE]);
-        if self.rng.bool() {
-            let read = move || run.wait().unwrap().host(host).unwrap()[WHOLE..].to_vec();
-            self.reads.push((Box::new(read), old));
-        }
+        (capture.finish().unwrap(), host)
     }
 }
 
@@ -143,10 +157,13 @@ pub fn check(pool: &Pool, device: &DevicePool, seed: u64, with_gates: bool) {
         device,
         cache: PagedCache::new(layers, PAGE, &streams[seed as usize % 4]).unwrap(),
         capturing: created(1),
+        graphs: Vec::new(),
         rng: Rng::with_seed(seed),
         model: [(); PAGES].map(|()| vec![0; WHOLE]),
         reads: Vec::new(),
     };
+    run.graphs =
+        (0..PAGES as u32).map(|page| [page; 4].map(|page| run.capture(page)).into()).collect();
     let mut holders = [const { None }; PAGES];
     for byte in 1..=STEPS {
         let (stream, holder) = (&streams[run.rng.usize(..4)], &mut holders[run.rng.usize(..PAGES)]);
@@ -162,8 +179,8 @@ pub fn check(pool: &Pool, device: &DevicePool, seed: u64, with_gates: bool) {
             }
         }
     }
-    let Run { gates, reads, cache, .. } = run;
-    drop((holders, cache));
+    let Run { gates, reads, cache, graphs, .. } = run;
+    drop((holders, cache, graphs));
     open_all(gates);
     for (read, expected) in reads {
         assert_eq!(read(), expected, "SEARCH_SEED={seed} SEARCH_ROUNDS=1 repeats this");
