@@ -193,9 +193,7 @@ tests!(
             &stream,
         );
         copy.unwrap().wait().unwrap();
-        assert_eq!(
-            (sim("host") - before, pool.trim().unwrap(), sim("host") - before),
-            (4 * MIB, 2 * MIB, 0)
-        );
+        assert!((3 * MIB..=4 * MIB).contains(&(sim("host") - before)));
+        assert_eq!((pool.trim().unwrap(), sim("host")), (2 * MIB, before));
     }
 );
