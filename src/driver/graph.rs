@@ -50,6 +50,15 @@ impl<'a> StreamCapture<'a> {
         })
     }
 
+    /// Whether work on `stream` goes into this capture. A stream joins one by waiting for its work.
+    pub(crate) fn includes(&self, stream: &CudaStream) -> bool {
+        status_and_id(stream).is_ok_and(|(status, id)| match status {
+            CAPTURE_STATUS_ACTIVE => id == self.id,
+            CAPTURE_STATUS_INVALIDATED => stream.cu_stream() == self.stream.cu_stream(),
+            _ => false,
+        })
+    }
+
     /// Ends the capture, whether or not that gives a graph.
     pub(crate) fn finish(&self) -> Result<Executable, Fault> {
         let mut handle = ptr::null_mut();

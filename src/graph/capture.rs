@@ -43,9 +43,15 @@ use crate::{
 /// # Ok::<(), pinpool::Error>(())
 /// ```
 ///
-/// While cudarc is tracking events, passing it a `CudaSlice` ruins any capture, because it waits for
-/// an event from outside. Take the address of such a slice beforehand, and keep the slice alive for as
-/// long as the graph; or use a [`DeviceLease`] instead.
+/// # Other memory
+///
+/// **The graph keeps only the memory that moved into the capture.** cudarc records its own calls on
+/// the stream whatever they name, and the pool cannot see that. So give them only views from here: a
+/// `Vec`, a `CudaSlice` or a lease from outside is used by every launch, in no order with its other
+/// uses, and even after it has been dropped. While cudarc is tracking events, a `CudaSlice` also
+/// ruins the capture. For a kernel's weights, take their address beforehand and keep them alive.
+///
+/// Do not end the capture through cudarc. The buffers then leak, since that graph may name them.
 pub struct Capture<'a> {
     pub(super) capture: StreamCapture<'a>,
     pub(super) buffers: Buffers,

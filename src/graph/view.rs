@@ -10,10 +10,7 @@ use cudarc::driver::{
 use super::{Capture, DeviceKey};
 use crate::{
     DeviceView, Result,
-    driver::{
-        self,
-        graph::{CaptureState, StreamCapture},
-    },
+    driver::{self, graph::StreamCapture},
 };
 
 /// Device memory of a [`Capture`], for work that is being recorded on its stream. It is a kernel's
@@ -56,9 +53,7 @@ impl<T: Pod> CapturedView<'_, T> {
 
     /// Work that goes into the graph needs no guard. Any other is an ordinary use of the lease.
     fn guard<'s>(&'s self, stream: &'s CudaStream) -> (u64, SyncOnDrop<'s>) {
-        let is_recorded = stream.cu_stream() == self.capture.stream.cu_stream()
-            && driver::check_process().is_ok()
-            && self.capture.state().is_ok_and(|state| state != CaptureState::Taken);
+        let is_recorded = driver::check_process().is_ok() && self.capture.includes(stream);
         let guard =
             if is_recorded { SyncOnDrop::Sync(None) } else { self.view.guard_as_writer(stream) };
         (self.address, guard)

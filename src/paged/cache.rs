@@ -12,8 +12,8 @@ use crate::{Error, Result, driver};
 ///
 /// Page `i` is elements `i * page_len..(i + 1) * page_len` of every layer. Each use of a page waits,
 /// on the device, for earlier conflicting uses of that page alone. The layers are dropped when the
-/// last handle, page, flight and graph are gone. The host does not wait for that, unless the stream
-/// that the cache was made on is capturing just then.
+/// last handle, page, flight and graph are gone. The host does not wait for that, unless the cache's
+/// stream or a layer's is capturing just then. Avoid that: dropping a `CudaSlice` ruins a capture.
 ///
 /// ```no_run
 /// # let ctx = pinpool::context(0)?;

@@ -91,12 +91,15 @@ impl<'a> PageGuard<'a> {
         driver::same_context(layers.stream.context(), stream)?;
         let (mut waits, state) = (Waits::new(Some(submission.id)), layers.state.lock());
         waits.except = arrivals.last();
-        indices.iter().for_each(|&index| waits.add(&state.pages[index as usize], access));
+        for &index in &indices {
+            state.pages[index as usize].check(index, access)?;
+            waits.add(&state.pages[index as usize], access);
+        }
         // A stream whose queue is full blocks its caller, which must not hold up other pages.
         drop(state);
         waits.hold_back(&submission)?;
         let mut state = layers.state.lock();
-        indices.iter().for_each(|&index| state.pages[index as usize].unrecorded += 1);
+        indices.iter().for_each(|&index| state.pages[index as usize].begin(access));
         Ok(PageGuard { layers, indices, access, arrivals, stream, same_thread: PhantomData })
     }
 
@@ -152,6 +155,8 @@ impl Drop for PageGuard<'_> {
                 access => uses.add(access, &fence),
             }
             uses.unrecorded -= 1;
+            // No guard is made while a write is unrecorded, so any such write was this one.
+            uses.has_unrecorded_write = false;
         }
     }
 }

@@ -10,7 +10,7 @@ use parking_lot::Mutex;
 use super::order::{Access, PageFence, PageUses, Waits};
 use crate::{
     Error, Result,
-    driver::{RestoreContextOnDrop, StreamState, kernel::CopyKernel},
+    driver::{self, RestoreContextOnDrop, kernel::CopyKernel},
     flight::{Events, Marker, Submission},
 };
 
@@ -103,25 +103,35 @@ impl Layers {
 
     /// Never frees the memory, since some work on it has no known end.
     pub(crate) fn lose(&self) {
-        self.state.lock().others.unrecorded += 1;
+        self.state.lock().others.begin(Access::Write);
     }
 
     /// Makes the freeing of the buffers follow all work on pages.
     fn end(&mut self) -> Result<()> {
-        let (state, id) = (self.state.get_mut(), StreamState::of(&self.stream)?.id());
-        let mut waits = Waits::new(id);
-        for uses in state.pages.iter().chain([&state.others]) {
-            if uses.unrecorded > 0 {
-                return Err(Error::invalid("a use of its pages has no known end"));
-            }
-            waits.add(uses, Access::Write);
+        driver::check_process()?;
+        let state = self.state.get_mut();
+        let all = || state.pages.iter().chain([&state.others]);
+        if all().any(|uses| uses.unrecorded > 0) {
+            return Err(Error::invalid("a use of its pages has no known end"));
         }
-        if id.is_none() {
-            // A capturing stream cannot wait for an event from outside its graph.
-            return Ok(waits.block()?);
+        let waits = |stream| {
+            let mut waits = Waits::new(stream);
+            all().for_each(|uses| waits.add(uses, Access::Write));
+            waits
+        };
+        // An error that is parked in the context is someone else's, and must not stop this.
+        let parked = self.stream.context().check_err();
+        let ordered = Submission::open(&self.stream).and_then(|submission| {
+            waits(Some(submission.id)).hold_back(&submission)?;
+            self.buffers.as_mut().map_or(Ok(()), |buffers| buffers.follow(&self.stream))
+        });
+        // A capturing stream cannot wait for an event from outside its graph, so then the host does.
+        let ended = ordered.or_else(|_| Ok(waits(None).block()?));
+        if ended.is_ok() {
+            self.buffers = None;
         }
-        waits.hold_back(&Submission::open(&self.stream)?)?;
-        self.buffers.as_mut().map_or(Ok(()), |buffers| buffers.follow(&self.stream))
+        self.stream.context().record_err(parked);
+        ended
     }
 }
 

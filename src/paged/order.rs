@@ -5,6 +5,7 @@
 use std::sync::Arc;
 
 use crate::{
+    Error, Result,
     driver::{self, Event, Fault, StreamId},
     flight::{Events, Marker, Position, Submission},
 };
@@ -69,9 +70,29 @@ pub(super) struct PageUses {
     after_pruning: usize,
     /// Uses whose end is not marked yet. On a page that no guard borrows, it never will be.
     pub(super) unrecorded: u32,
+    /// Whether one of those may write.
+    pub(super) has_unrecorded_write: bool,
 }
 
 impl PageUses {
+    /// Notes a use whose end is not marked yet.
+    pub(super) fn begin(&mut self, access: Access) {
+        self.unrecorded += 1;
+        self.has_unrecorded_write |= access == Access::Write;
+    }
+
+    /// Fails if a new use conflicts with one that has no fence. The borrow of the page rules out a
+    /// live guard, so that use will never have one.
+    pub(super) fn check(&self, page: u32, access: Access) -> Result<()> {
+        if self.has_unrecorded_write || (access == Access::Write && self.unrecorded > 0) {
+            return Err(Error::invalid(format!(
+                "a guard of page {page} was forgotten or could not record its use, so nothing can \
+                 follow that use; drop the page"
+            )));
+        }
+        Ok(())
+    }
+
     /// Adds a use, and forgets those that it stands for: earlier ones on its own stream.
     pub(super) fn add(&mut self, access: Access, fence: &PageFence) {
         self.fences.retain(|(kind, old)| !(*kind <= access && old.is_reached_by(fence)));

@@ -139,25 +139,20 @@ impl<T: Pod> Transfer<T> {
         (self.pages, self.leases)
     }
 
-    fn for_each_page(&self, mut visit: impl FnMut(&Page<T>, &mut PageUses)) {
+    fn for_each_page(&self, mut visit: impl FnMut(&mut PageUses)) {
         let mut state = self.layers.state.lock();
-        self.pages.iter().for_each(|page| visit(page, &mut state.pages[page.index() as usize]));
+        self.pages.iter().for_each(|page| visit(&mut state.pages[page.index() as usize]));
     }
 
     /// An offload waits for readers too, so that its fence can stand for all work on its pages.
     fn follow_earlier_work(&self, submission: &Submission<'_>) -> Result<()> {
-        let (mut waits, mut unordered) = (Waits::new(Some(submission.id)), None);
-        self.for_each_page(|page, uses| match uses.unrecorded {
-            0 => waits.add(uses, Access::Write),
-            _ => unordered = Some(page.index()),
-        });
-        match unordered {
-            None => Ok(waits.hold_back(submission)?),
-            Some(index) => Err(Error::invalid(format!(
-                "a guard of page {index} was forgotten or could not record its use, so no copy can \
-                 follow that use; drop the page"
-            ))),
+        let (mut waits, state) = (Waits::new(Some(submission.id)), self.layers.state.lock());
+        for index in self.pages.iter().map(Page::index) {
+            state.pages[index as usize].check(index, Access::Write)?;
+            waits.add(&state.pages[index as usize], Access::Write);
         }
+        drop(state);
+        Ok(waits.hold_back(submission)?)
     }
 
     /// Queues the copy of these layers of every page. The lengths have been checked.
@@ -229,14 +224,14 @@ impl<T: Pod> Owned for Transfer<T> {
         // A guard knows not to wait for the last layer's fence. A restore that failed half way has none.
         let last_layer = self.arrivals.get(self.layers.addresses.len() - 1).cloned();
         let fence = last_layer.unwrap_or_else(|| PageFence::of(marker, &self.layers.events));
-        self.for_each_page(|_, uses| uses.replace(&fence));
+        self.for_each_page(|uses| uses.replace(&fence));
     }
 
     fn work_ended(&self, event: Arc<Event>) {
         self.leases.iter().for_each(|lease| lease.work_ended(Arc::clone(&event)));
         // compute-sanitizer learns that the copy has ended from a wait, but not from a query.
         _ = event.get().synchronize();
-        self.for_each_page(|_, uses| uses.forget(&event));
+        self.for_each_page(|uses| uses.forget(&event));
         self.layers.events.give([event]);
     }
 
@@ -245,7 +240,7 @@ impl<T: Pod> Owned for Transfer<T> {
     }
 
     fn lose(self, fault: Fault) {
-        self.for_each_page(|_, uses| uses.unrecorded += 1);
+        self.for_each_page(|uses| uses.begin(Access::Write));
         self.leases.into_iter().for_each(|lease| lease.lose(fault));
     }
 }

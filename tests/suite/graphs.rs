@@ -177,6 +177,23 @@ tests!(
         assert_all(graph.host(other.output).unwrap(), 1);
     }
 
+    #[needs(Gpu)]
+    fn work_on_a_forked_stream_is_part_of_the_graph() {
+        let (pool, device, stream) = rig();
+        let (side, mut capture) = (another(&stream), Capture::begin(&stream).unwrap());
+        let output = capture.host(filled(&pool, 1, LEN)).unwrap();
+        let scratch = capture.lease(&device, LEN).unwrap();
+        capture.upload(output, scratch).unwrap();
+        side.join(&stream).unwrap();
+        side.memset_zeros(&mut capture.view(scratch).unwrap()).unwrap();
+        stream.join(&side).unwrap();
+        capture.download(scratch, output).unwrap();
+        let graph = capture.finish().unwrap().launch(&stream, []).unwrap().wait().unwrap();
+        assert_all(graph.host(output).unwrap(), 0);
+        drop(graph);
+        assert_all_is_back(&pool, &device, &stream);
+    }
+
     #[needs(Driver)]
     fn a_capture_that_other_code_ends_only_leaks() {
         allow_leaks();

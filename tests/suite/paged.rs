@@ -184,6 +184,30 @@ tests!(
     }
 
     #[needs(Driver)]
+    fn a_parked_error_or_a_capture_at_the_last_drop_leaks_nothing() {
+        let (pool, stream) = setup(MIB);
+        let (device, context) = (device_pool(stream.context(), MIB), stream.context());
+        let used_cache = || {
+            let layer = device.lease::<u8>(PAGE, &stream).unwrap();
+            let cache = PagedCache::new(vec![layer], PAGE, &stream).unwrap();
+            cache
+                .restore(cache.take_pages(1).unwrap(), vec![filled(&pool, 1, PAGE)], &stream)
+                .unwrap();
+            cache
+        };
+        let (cache, parked) =
+            (used_cache(), Err(cudarc::driver::DriverError(sys::CUresult::CUDA_ERROR_UNKNOWN)));
+        context.record_err(parked);
+        drop(cache);
+        assert_eq!((context.check_err(), device.stats().leased), (parked, 0));
+        let cache = used_cache();
+        begin_capture(&stream);
+        drop(cache);
+        end_capture(&stream);
+        assert_eq!((device.stats().leased, device.stats().written_off), (0, 0));
+    }
+
+    #[needs(Driver)]
     fn memory_that_the_caller_keeps_is_handed_back_on_the_caches_stream() {
         let (pool, stream) = setup(MIB);
         let (slice, copy) = (zeros(&stream, PAGE), another(&stream));
@@ -247,13 +271,19 @@ tests!(
     fn a_forgotten_guard_only_leaks() {
         allow_leaks();
         let (pool, cache, stream, _) = rig();
-        let pages = cache.take_pages(1).unwrap();
+        let mut pages = cache.take_pages(1).unwrap();
         std::mem::forget(cache.read_on(&pages, &stream).unwrap());
+        drop(cache.read_on(&pages, &stream).unwrap());
+        refused!(cache.write_on(&mut pages, &stream), Error::Invalid { .. });
+        let mut written = cache.take_pages(1).unwrap();
+        std::mem::forget(cache.write_on(&mut written, &stream).unwrap());
+        refused!(cache.read_on(&written, &stream), Error::Invalid { .. });
+        drop(written);
         assert_says(
             &cache.offload(pages, vec![filled(&pool, 0, WHOLE)], &stream).unwrap_err(),
             &["forgotten"],
         );
-        assert_eq!(cache.free_pages(), PAGES - 1);
+        assert_eq!(cache.free_pages(), PAGES - 2);
     }
 
     #[needs(StandIn)]
