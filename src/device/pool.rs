@@ -14,7 +14,7 @@ use crate::{
     ClassStats, Lease, Result, Stats,
     carve::{Block, Class},
     central::Wait,
-    driver::{self, RestoreContextOnDrop, StreamId, StreamState},
+    driver::{self, Fault, RestoreContextOnDrop, StreamId, StreamState},
     flight,
 };
 
@@ -127,7 +127,7 @@ impl DevicePool {
         len: usize,
         stream: &Arc<CudaStream>,
     ) -> Result<DeviceLease<T>> {
-        let request = self.request(Layout::new::<T>(), len, stream)?;
+        let request = self.request(Layout::new::<T>(), len, stream, StreamState::of_shared)?;
         let (core, Some(class)) = (self.core(), request.class) else {
             return Ok(self.finish(&request, None));
         };
@@ -215,7 +215,7 @@ impl DevicePool {
         stream: &Arc<CudaStream>,
         wait: Wait,
     ) -> Result<DeviceLease<T>> {
-        self.serve(&self.request(Layout::new::<T>(), len, stream)?, wait)
+        self.serve(&self.request(Layout::new::<T>(), len, stream, StreamState::of_shared)?, wait)
     }
 
     /// As [`Self::lease`], for a stream that has begun to capture since `home` was its identity.
@@ -226,10 +226,13 @@ impl DevicePool {
         home: StreamId,
     ) -> Result<DeviceLease<T>> {
         self.core().process.check()?;
-        self.serve(&self.request_on(Layout::new::<T>(), len, stream, home)?, Wait::ForCopies)
+        self.serve(
+            &self.request(Layout::new::<T>(), len, stream, |_| Ok(StreamState::Running(home)))?,
+            Wait::ForCopies,
+        )
     }
 
-    #[inline]
+    #[inline(always)]
     fn serve<T: Pod>(&self, request: &Request<'_>, wait: Wait) -> Result<DeviceLease<T>> {
         let Some(class) = request.class else { return Ok(self.finish(request, None)) };
         let entry = match self.take_cached(class, request) {
@@ -242,25 +245,17 @@ impl DevicePool {
         Ok(self.finish(request, Some(entry)))
     }
 
-    #[inline]
+    /// `state` says what the stream is, once it is known to be of this pool's context.
+    #[inline(always)]
     fn request<'a>(
         &self,
         element: Layout,
         len: usize,
         stream: &'a Arc<CudaStream>,
-    ) -> Result<Request<'a>> {
-        self.request_on(element, len, stream, StreamState::of_shared(stream)?.refuse_capture()?)
-    }
-
-    #[inline]
-    fn request_on<'a>(
-        &self,
-        element: Layout,
-        len: usize,
-        stream: &'a Arc<CudaStream>,
-        home: StreamId,
+        state: impl FnOnce(&Arc<CudaStream>) -> Result<StreamState, Fault>,
     ) -> Result<Request<'a>> {
         driver::same_context(&self.shares[0].0.recorder.context, stream)?;
+        let home = state(stream)?.refuse_capture()?;
         let bytes = element.size() as u128 * len as u128;
         let padded =
             bytes.next_multiple_of(ALIGN as u128) + element.align().saturating_sub(ALIGN) as u128;
@@ -268,7 +263,7 @@ impl DevicePool {
         Ok(Request { class, bytes: bytes as usize, len, stream, home })
     }
 
-    #[inline]
+    #[inline(always)]
     fn take_cached(&self, class: Class, request: &Request<'_>) -> Option<DeviceBlock> {
         let mut shard = self.core().tier.shard(request.home);
         let entry = shard.take(request.home, class)?;
@@ -293,7 +288,7 @@ impl DevicePool {
         self.core().inherit(block)
     }
 
-    #[inline]
+    #[inline(always)]
     fn finish<T: Pod>(&self, request: &Request<'_>, entry: Option<DeviceBlock>) -> DeviceLease<T> {
         let (block, uses) = entry.map(|entry| (entry.block, entry.uses)).unzip();
         let claim = Claim {

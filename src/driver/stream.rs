@@ -49,6 +49,12 @@ impl StreamId {
     }
 }
 
+thread_local! {
+    /// The stream object that this thread asked about last. The weak reference keeps any other
+    /// object from having its address.
+    static LAST: RefCell<Option<(Weak<CudaStream>, StreamId)>> = const { RefCell::new(None) };
+}
+
 /// What becomes of work that is queued on a stream now. Every such question is asked here.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum StreamState {
@@ -73,12 +79,8 @@ impl StreamState {
     }
 
     /// As [`Self::of`], with one driver call fewer if this thread asked about that object last.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn of_shared(stream: &Arc<CudaStream>) -> Result<StreamState, Fault> {
-        thread_local! {
-            /// The weak reference keeps any other object from having that address.
-            static LAST: RefCell<Option<(Weak<CudaStream>, StreamId)>> = const { RefCell::new(None) };
-        }
         let recall = |last: &RefCell<Option<(Weak<_>, _)>>| {
             last.borrow()
                 .as_ref()
@@ -91,6 +93,11 @@ impl StreamState {
         {
             return Ok(StreamState::Running(id));
         }
+        Self::remember(stream)
+    }
+
+    #[cold]
+    fn remember(stream: &Arc<CudaStream>) -> Result<StreamState, Fault> {
         let state = StreamState::of(stream)?;
         if let (StreamState::Running(id), false) = (state, is_default(stream)) {
             _ = LAST.try_with(|last| last.replace(Some((Arc::downgrade(stream), id))));

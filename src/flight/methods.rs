@@ -34,7 +34,7 @@ macro_rules! upload_methods {
         }
 
         /// As [`upload`](Self::upload), for many ranges in any of the device buffers `dsts`, all
-        /// under one event. Every range is checked before the first is queued, and an error
+        /// in one flight. Every range is checked before the first is queued, and an error
         /// names the range at fault by its index.
         ///
         /// Neighbours are merged, and many short ranges move in one launch of a
@@ -114,7 +114,7 @@ macro_rules! download_methods {
         }
 
         /// As [`download`](Self::download), for many ranges in any of the device buffers `srcs`,
-        /// all under one event. Every range is checked before the first is queued, and an error
+        /// all in one flight. Every range is checked before the first is queued, and an error
         /// names the range at fault by its index. They move as in
         /// [`upload_ranges`](Self::upload_ranges).
         pub fn download_ranges<'a, D: cudarc::driver::DevicePtr<T> + 'a>(

@@ -195,7 +195,7 @@ tests!(
     }
 
     #[needs(Driver)]
-    fn many_ranges_cross_under_one_event() {
+    fn many_ranges_cross_in_one_flight() {
         let stream = untracked_context().new_stream().unwrap();
         let pool = Pool::builder().limit(2 * MIB).build(stream.context()).unwrap();
         let mut layers: Vec<_> = (0..64).map(|_| on_device(&stream, &[0_u32; 12])).collect();
@@ -207,7 +207,8 @@ tests!(
         let ranges: Vec<_> = (0..64).map(range).collect();
         let records = on_stand_in().then(|| sim("calls cuEventRecord"));
         drop(counting(&pool, 256).upload_ranges(&ranges, &mut layers, &stream).unwrap());
-        assert!(records.is_none_or(|before| sim("calls cuEventRecord") == before + 1));
+        // One event is the flight's, and the other frees the kernel's table.
+        assert!(records.is_none_or(|before| sim("calls cuEventRecord") == before + 2));
         assert_eq!(read(&stream, &layers[62]), [0, 0, 0, 0, 0, 0, 0, 0, 4, 5, 6, 7]);
         let back = pool
             .lease_zeroed::<u32>(256)
