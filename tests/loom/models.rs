@@ -1,6 +1,6 @@
 //! The pool's real code under loom, which tries each interleaving and each permitted stale read.
 //!
-//! A shelf is a loom cell, so two threads in one at once fail the model by themselves. A lost
+//! A thread cache is a loom cell, so two threads in one at once fail the model by themselves. A lost
 //! wake-up is a deadlock, which loom reports too.
 
 #![cfg(pinpool_loom)]
