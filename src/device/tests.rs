@@ -259,6 +259,21 @@ fn a_guard_from_before_an_exclusive_borrow_no_longer_keeps_its_fence() {
 }
 
 #[test]
+fn a_guard_keeps_its_fence_only_if_it_came_after_the_last_exclusive_borrow() {
+    let keeps_fence = |guard_is_later: bool| {
+        let rig = Rig::new(FEW + 2);
+        let mut uses = rig.uses(&Vec::from_iter((0..=FEW).map(|stream| (stream, Read))));
+        uses.current.unshare();
+        uses.current.add_guard(Read, rig.id(0));
+        if !guard_is_later {
+            uses.current.unshare();
+        }
+        uses.current.replaceable(rig.id(FEW + 1)).iter().all(|&(_, stream)| stream != rig.id(0))
+    };
+    assert_eq!([true, false].map(keeps_fence), [true, false]);
+}
+
+#[test]
 fn only_a_write_takes_the_place_of_inherited_fences_while_the_lease_lasts() {
     let rig = Rig::new(2);
     let mut uses = Uses::after(vec![rig.fence(0)]);
