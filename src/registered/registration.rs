@@ -15,6 +15,12 @@ use crate::{
 
 bitflags::bitflags! {
     /// How memory is [`Registered`](crate::Registered). These are `CU_MEMHOSTREGISTER_*`.
+    ///
+    /// ```
+    /// use pinpool::RegisterFlags;
+    ///
+    /// let flags = RegisterFlags::PORTABLE | RegisterFlags::DEVICE_MAP;
+    /// ```
     #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
     pub struct RegisterFlags: u32 {
         /// Every context counts the memory as pinned, not only the one given.
