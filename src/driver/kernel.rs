@@ -41,7 +41,10 @@ impl Move {
 
 /// The kernel, as loaded into one context.
 #[derive(Clone, Copy)]
-pub(crate) struct CopyKernel(Handle);
+pub(crate) struct CopyKernel {
+    function: usize,
+    context: usize,
+}
 
 impl CopyKernel {
     /// The first call for a context waits for all work on its GPU, so pools make that call when they
@@ -54,7 +57,12 @@ impl CopyKernel {
         let mut function = ptr::null_mut();
         // SAFETY: the kernel's library is never unloaded, and `function` outlives the call.
         unsafe { cuKernelGetFunction(&mut function, ptr::with_exposed_provenance_mut(kernel))? };
-        Ok(CopyKernel(function))
+        Ok(CopyKernel { function: function.expose_provenance(), context: context.cu_ctx().addr() })
+    }
+
+    /// The same kernel for `context`. That takes no driver call if it is this one's own.
+    pub(crate) fn in_context(self, context: &CudaContext) -> Result<CopyKernel, Fault> {
+        if self.context == context.cu_ctx().addr() { Ok(self) } else { CopyKernel::load(context) }
     }
 
     /// # Safety
@@ -78,7 +86,7 @@ impl CopyKernel {
         // The caller keeps the memory that they lead to.
         unsafe {
             cuLaunchKernel(
-                self.0,
+                ptr::with_exposed_provenance_mut(self.function),
                 BLOCKS,
                 1,
                 1,

@@ -4,7 +4,9 @@ use std::{ops::RangeBounds, ptr, sync::Arc};
 
 use cudarc::driver::{CudaStream, DevicePtr, DevicePtrMut};
 
-use super::{CopyRange, HostBuffer, InFlight, Pitched, Scatter, Submission, launch, resolve};
+use super::{
+    CopyRange, HostBuffer, InFlight, Pitched, Scatter, Submission, head_start, launch, resolve,
+};
 use crate::{Error, Result, driver::copy::Direction, pointer_info};
 
 /// A buffer that only its flight can reach while it flies, so that the GPU may write to it.
@@ -133,22 +135,24 @@ pub(crate) fn ranges<'a, B: HostBuffer, D: DeviceSide<'a, B>>(
         let addresses = (devices.into_iter().zip(used))
             .map(|(device, used)| if used { device.address(&mut launch.submission) } else { Ok(0) })
             .collect::<Result<Vec<_>>>()?;
-        let (size, mut scatter) = (size_of::<B::Item>(), Scatter::new(D::DIRECTION, ranges.len()));
-        let mut previous = None;
-        for CopyRange { host: elements, buffer, offset } in ranges {
-            let device = addresses[*buffer] + (offset * size) as u64;
-            let same_buffers = previous.replace(buffer) == Some(buffer);
-            scatter.push(host + elements.start * size, device, elements.len() * size, same_buffers);
-        }
-        let (buffer, submission, queued) = launch.parts();
-        let kernel = || {
-            let tables = buffer.tables().filter(|_| !scatter.overlaps())?;
-            let seen_at = buffer.device_address(stream.context())?;
-            Some((tables, seen_at.wrapping_sub(host as u64)))
-        };
-        // SAFETY: every range was checked against both buffers, which the flight and the submission
-        // keep. Only an exclusive buffer has a device side that copies down.
-        unsafe { scatter.queue(kernel, |_| buffer.is_managed(), submission, queued) }
+        let (size, (buffer, submission, queued)) = (size_of::<B::Item>(), launch.parts());
+        let tables = head_start(ranges, 1).map(|ranges| {
+            let (mut scatter, mut previous) = (Scatter::new(D::DIRECTION, ranges.len()), None);
+            for CopyRange { host: at, buffer, offset } in ranges {
+                let device = addresses[*buffer] + (offset * size) as u64;
+                let same_buffers = previous.replace(buffer) == Some(buffer);
+                scatter.push(host + at.start * size, device, at.len() * size, same_buffers);
+            }
+            let kernel = || {
+                let tables = buffer.tables().filter(|_| !scatter.overlaps())?;
+                let seen_at = buffer.device_address(stream.context())?;
+                Some((tables, seen_at.wrapping_sub(host as u64)))
+            };
+            // SAFETY: every range was checked against both buffers, which the flight and the
+            // submission keep. Only an exclusive buffer has a device side that copies down.
+            unsafe { scatter.queue(kernel, |_| buffer.is_managed(), submission, queued) }
+        });
+        tables.collect::<Result<Vec<_>>>().map(drop)
     })
 }
 

@@ -26,7 +26,7 @@ pub(crate) use marker::{Events, Marker, Position};
 pub(crate) use methods::{download_methods, upload_methods};
 pub(crate) use queues::{Probe, Queues};
 pub(crate) use readers::Reads;
-pub(crate) use scatter::{Scatter, Tables};
+pub(crate) use scatter::{Scatter, TableInUse, Tables, head_start};
 pub(crate) use shapes::resolve;
 pub use shapes::{CopyRange, Pitched};
 pub(crate) use submission::Submission;

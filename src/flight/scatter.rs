@@ -14,8 +14,20 @@ use crate::{
 
 /// The kernel takes as long to start as four to eight copies do, so it needs this many to be sure to win.
 const FEWEST_FOR_KERNEL: usize = 12;
+/// Fewer ranges than this are prepared in less time than a launch takes.
+const FEWEST_FOR_HEAD_START: usize = 1024;
 /// The most that one warp moves before it takes the next entry of the table.
 const LONGEST_MOVE: usize = 32 * KIB;
+
+/// Divides `items`, each of which makes `ranges_each` ranges, into those to queue first and the rest.
+///
+/// Making a table takes about a fifth as long as moving its ranges, if they are 4 KiB. So where that
+/// is worth a second launch, the link starts on the first fifth while the rest are prepared.
+pub(crate) fn head_start<T>(items: &[T], ranges_each: usize) -> impl Iterator<Item = &[T]> {
+    let is_worth_it = items.len().saturating_mul(ranges_each) >= FEWEST_FOR_HEAD_START;
+    let (head, rest) = items.split_at(if is_worth_it { items.len() / 5 } else { 0 });
+    [head, rest].into_iter().filter(|part| !part.is_empty())
+}
 
 /// A supplier of pinned tables for the copy kernel.
 pub(crate) trait Tables {
@@ -26,14 +38,18 @@ pub(crate) trait Tables {
     ///
     /// No two moves write the same byte. All that they name stays valid, and free of conflicting
     /// use, until the submission's stream has run them.
-    unsafe fn launch(
+    unsafe fn launch<'s>(
         &self,
         direction: Direction,
         len: usize,
         fill: &mut dyn FnMut(&mut [Move]) -> usize,
-        submission: &Submission<'_>,
-    ) -> Option<()>;
+        submission: &'s Submission<'_>,
+    ) -> Option<Box<dyn TableInUse + 's>>;
 }
+
+/// A table that a queued kernel reads. Dropping it gives it back once that kernel has run. Keep it
+/// until a call's other tables are leased, or their pool asks the driver about it in vain.
+pub(crate) trait TableInUse {}
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 struct Span {
@@ -123,13 +139,14 @@ impl Scatter {
     ///
     /// Both sides of every range stay valid, and free of conflicting use, until the stream has run
     /// them. If `kernel` gives tables, the ranges do not overlap, and kernels can address them.
-    pub(crate) unsafe fn queue<'t>(
+    pub(crate) unsafe fn queue<'t, 's>(
         &self,
         kernel: impl FnOnce() -> Option<(&'t dyn Tables, u64)>,
         is_managed: impl Fn(usize) -> bool,
-        submission: &Submission<'_>,
+        submission: &'s Submission<'_>,
         queued: &mut bool,
-    ) -> Result<()> {
+    ) -> Result<Vec<Box<dyn TableInUse + 's>>> {
+        let mut in_use = Vec::new();
         let suited =
             self.spans.iter().filter(|span| span.bytes > 0 && span.suits_kernel(self.direction));
         let is_worth_it = suited.take(FEWEST_FOR_KERNEL).count() == FEWEST_FOR_KERNEL;
@@ -139,12 +156,11 @@ impl Scatter {
                 while let len @ 1.. = moves.likely_len() {
                     let mut fill = |table: &mut [Move]| moves.fill(table);
                     // SAFETY: the moves are parts of ranges that do not overlap, and that the caller keeps.
-                    if unsafe { tables.launch(self.direction, len, &mut fill, submission) }
-                        .is_none()
-                    {
-                        // The engine then moves some bytes a second time, which does no harm.
-                        return false;
-                    }
+                    let table =
+                        unsafe { tables.launch(self.direction, len, &mut fill, submission) };
+                    // The engine then moves some bytes a second time, which does no harm.
+                    let Some(table) = table else { return false };
+                    in_use.push(table);
                     *queued = true;
                 }
                 true
@@ -158,7 +174,7 @@ impl Scatter {
             unsafe { copy::transfer(self.direction, rows, submission.stream, &submission.scope)? };
             *queued = true;
         }
-        Ok(())
+        Ok(in_use)
     }
 }
 

@@ -7,14 +7,15 @@ use std::{sync::Arc, time::Duration};
 use cudarc::driver::CudaContext;
 use parking_lot::Mutex;
 
-use super::Pool;
+use super::{Lease, Pool};
 use crate::{
     KIB, MIB, Result, Source,
     driver::{
+        Event,
         copy::Direction,
         kernel::{CopyKernel, Move},
     },
-    flight::{HostBuffer, Marker, Owned, Submission, Tables},
+    flight::{HostBuffer, Marker, Owned, Submission, TableInUse, Tables},
 };
 
 /// Room for half a million ranges in flight, pinned 2 MiB at a time. Beyond that the engine serves.
@@ -24,6 +25,8 @@ const LONGEST_TABLE: usize = 512 * KIB / size_of::<Move>();
 
 pub(crate) struct TablePool {
     source: Source,
+    /// The kernel in the context that this was made for, which its owner keeps alive.
+    kernel: CopyKernel,
     /// Built for the first copy that needs it.
     pool: Mutex<Option<Pool>>,
 }
@@ -33,7 +36,7 @@ impl TablePool {
     pub(crate) fn new(context: &CudaContext, source: Source) -> Option<TablePool> {
         let loaded = CopyKernel::load(context)
             .inspect_err(|fault| tracing::info!(%fault, "there is no copy kernel"));
-        loaded.ok().map(|_| TablePool { source, pool: Mutex::default() })
+        loaded.ok().map(|kernel| TablePool { source, kernel, pool: Mutex::default() })
     }
 
     pub(super) fn trim(&self) -> Result<()> {
@@ -58,15 +61,15 @@ impl TablePool {
 }
 
 impl Tables for TablePool {
-    unsafe fn launch(
+    unsafe fn launch<'s>(
         &self,
         direction: Direction,
         len: usize,
         fill: &mut dyn FnMut(&mut [Move]) -> usize,
-        submission: &Submission<'_>,
-    ) -> Option<()> {
+        submission: &'s Submission<'_>,
+    ) -> Option<Box<dyn TableInUse + 's>> {
         let (stream, context) = (submission.stream, submission.stream.context());
-        let (kernel, pool) = (CopyKernel::load(context).ok()?, self.pool(context)?);
+        let (kernel, pool) = (self.kernel.in_context(context).ok()?, self.pool(context)?);
         let mut table = pool.lease_timeout(len.min(LONGEST_TABLE), Duration::ZERO).ok()?;
         let count = fill(&mut table) as u32;
         let (address, event) = (table.device_address(context)?, table.prepare(context).ok()?);
@@ -74,10 +77,24 @@ impl Tables for TablePool {
         // caller keeps what they name.
         unsafe { kernel.launch(direction, address, count, stream, &submission.scope) }.ok()?;
         table.work_queued();
-        match Marker::record(event, submission) {
+        Some(Box::new(Launched { table: Some((table, event)), submission }))
+    }
+}
+
+struct Launched<'s, 'a> {
+    /// `None` only while this drops.
+    table: Option<(Lease<Move>, Arc<Event>)>,
+    submission: &'s Submission<'a>,
+}
+
+impl TableInUse for Launched<'_, '_> {}
+
+impl Drop for Launched<'_, '_> {
+    fn drop(&mut self) {
+        let Some((table, event)) = self.table.take() else { return };
+        match Marker::record(event, self.submission) {
             Ok(marker) => table.abandon(marker),
             Err(fault) => table.lose(fault),
         }
-        Some(())
     }
 }

@@ -165,24 +165,28 @@ impl<T: Pod> Transfer<T> {
     ) -> Result<()> {
         let (addresses, bytes) = (&self.layers.addresses, self.layers.page_bytes);
         let extent = |lease: &Lease<T>| lease.extent().0..lease.extent().0 + size_of_val(&**lease);
-        let on_host =
+        let mut on_host =
             self.leases.iter().flat_map(|lease| extent(lease).step_by(bytes * addresses.len()));
-        let mut scatter = Scatter::new(direction, self.pages.len() * layers.len());
-        for (page, host) in self.pages.iter().zip(on_host) {
-            let offset = u64::from(page.index()) * bytes as u64;
-            for layer in layers.clone() {
-                scatter.push(host + layer * bytes, addresses[layer] + offset, bytes, false);
-            }
-        }
         // A pool has tables only if kernels see its memory at the host's own addresses.
         let all_allow = || self.leases.iter().all(|lease| lease.tables().is_some());
         let kernel = || Some((self.leases.first()?.tables().filter(|_| all_allow())?, 0));
         let managed =
             Vec::from_iter(self.leases.iter().filter(|lease| lease.is_managed()).map(extent));
         let is_managed = |host| managed.iter().any(|lease| lease.contains(&host));
-        // SAFETY: each range is within a lease and a layer, and no page or lease is named twice. The
-        // flight owns the leases, and the pages' fences keep later work and the cache's end behind it.
-        unsafe { scatter.queue(kernel, is_managed, submission, queued) }
+        let tables = flight::head_start(&self.pages, layers.len()).map(|pages| {
+            let mut scatter = Scatter::new(direction, pages.len() * layers.len());
+            for (page, host) in pages.iter().zip(&mut on_host) {
+                let offset = u64::from(page.index()) * bytes as u64;
+                for layer in layers.clone() {
+                    scatter.push(host + layer * bytes, addresses[layer] + offset, bytes, false);
+                }
+            }
+            // SAFETY: each range is within a lease and a layer, and no page or lease is named twice.
+            // The flight owns the leases, and the pages' fences keep later work and the cache's end
+            // behind it.
+            unsafe { scatter.queue(kernel, is_managed, submission, queued) }
+        });
+        tables.collect::<Result<Vec<_>>>().map(drop)
     }
 }
 

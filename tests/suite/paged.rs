@@ -167,6 +167,49 @@ tests!(
         assert!(bytes(offload(&pool, &cache, pages, &copy)) == page.repeat(PAGES));
     }
 
+    #[needs(StandIn)]
+    fn a_kernel_uses_layer_0_while_layer_1_is_still_held() {
+        let (pool, cache, copy, compute) = rig();
+        let (pages, lease) = (cache.take_pages(1).unwrap(), filled(&pool, 1, WHOLE));
+        // The restore is stopped at layer 0's event and then at layer 1's copy, to shut its stream there.
+        let copies = sim("calls cuMemcpyHtoDAsync_v2");
+        sim("block cuEventRecord");
+        let (mut restore, gate) = thread::scope(|scope| {
+            let restore = scope.spawn(|| cache.restore_by_layer(pages, vec![lease], &copy));
+            eventually("layer 0 is queued", || sim("blocked") == 1);
+            sim("block cuMemcpyHtoDAsync_v2");
+            eventually("layer 1 is next", || sim("calls cuMemcpyHtoDAsync_v2") == copies + 2);
+            let gate = Gate::shut(&copy);
+            sim("heal");
+            (restore.join().unwrap().unwrap(), gate)
+        });
+        let guard = restore.write_on(&compute).unwrap();
+        fill(&guard, 0, 2, &compute);
+        compute.synchronize().unwrap();
+        fill(&guard, 1, 3, &compute);
+        drop(guard);
+        gate.holds_back(|| compute.synchronize().unwrap());
+        let (pages, _) = restore.wait().unwrap().into_parts();
+        let page = [2, 3, 1, 1].map(|byte| [byte; PAGE]).concat();
+        assert!(bytes(offload(&pool, &cache, pages, &copy)) == page);
+    }
+
+    #[needs(Driver)]
+    fn enough_pages_for_two_launches_keep_their_order_across_leases() {
+        let (pool, stream) = setup(MIB);
+        let layers = (0..40).map(|_| zeros(&stream, 33 * 16)).collect();
+        let cache = PagedCache::new(layers, 16, &stream).unwrap();
+        let data = random(1, 33 * cache.host_len());
+        let leases =
+            data.chunks(4 * cache.host_len()).map(|part| pool.lease_from_slice(part).unwrap());
+        let restore = cache.restore(cache.take_pages(33).unwrap(), leases.collect(), &stream);
+        let pages = restore.unwrap().wait().unwrap().into_parts().0;
+        let one_by_one = pages.into_iter().flat_map(|page| {
+            bytes(cache.offload(vec![page], vec![filled(&pool, 0, 640)], &stream).unwrap())
+        });
+        assert!(one_by_one.eq(data));
+    }
+
     #[needs(Driver)]
     fn the_layers_are_not_freed_under_a_dropped_copy_and_the_drop_does_not_wait() {
         let (pool, stream) = setup(MIB);

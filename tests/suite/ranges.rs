@@ -10,7 +10,7 @@ const LEN: usize = 3 * MIB;
 /// from the start, in a random order on both sides, unless they `may_overlap`.
 fn random_ranges(rng: &mut Rng, longest: usize, align: usize, may_overlap: bool) -> Vec<CopyRange> {
     let (mut ranges, mut host, mut ends) = (Vec::new(), 0, [0; 2]);
-    for _ in 0..rng.usize(1..600) {
+    for _ in 0..rng.usize(1..1500) {
         let (len, buffer) = (rng.usize(..=longest) / align * align, rng.usize(..2));
         let gap = if rng.bool() { 0 } else { align };
         let back = if may_overlap { rng.usize(..=longest) / align * align } else { 0 };
@@ -115,14 +115,15 @@ tests!(
             })
         };
         let by_kernel =
-            [(12, 64), (2048, 4 * KIB), (12, 512 * KIB), (12, 64 * KIB - 4), (12, 8 * KIB - 1)];
+            [(12, 64), (1023, 4 * KIB), (12, 512 * KIB), (12, 64 * KIB - 4), (12, 8 * KIB - 1)];
         by_kernel
             .into_iter()
             .for_each(|(count, len)| assert_eq!(upload(&strided(count, len)), [1, 0]));
         for (count, len) in [(11, 64), (12, MIB), (12, 64 * KIB + 4), (12, 8 * KIB + 1)] {
             assert_eq!(upload(&strided(count, len)), [0, count]);
         }
-        assert_eq!(upload(&strided(20_000, 16)), [2, 0]);
+        assert_eq!(upload(&strided(1024, 16)), [2, 0]);
+        assert_eq!(upload(&strided(30_000, 16)), [3, 0]);
         let long = CopyRange { host: 0..MIB, buffer: 0, offset: MIB };
         assert_eq!(upload(&[strided(12, 64), vec![long]].concat()), [1, 1]);
         assert_eq!(upload(&[strided(12, 64), strided(1, 1)].concat()), [0, 13]);
@@ -149,7 +150,7 @@ tests!(
             [true, false].map(|allowed| upload(Pool::builder().copy_kernel(allowed), None)),
             [0, 20]
         );
-        for name in ["cuKernelGetFunction", "cuMemAllocHost_v2", "cuLaunchKernel"] {
+        for name in ["cuMemAllocHost_v2", "cuLaunchKernel"] {
             assert_eq!(upload(Pool::builder(), Some(name)), 20, "{name}");
         }
         sim("attribute 91 0");
@@ -165,6 +166,23 @@ tests!(
                 expected
             );
         }
+    }
+
+    #[needs(StandIn)]
+    fn the_engine_serves_on_a_driver_that_cannot_load_the_kernel() {
+        let driver = harness::stand_in_path();
+        quiet_child("without_libraries", &[("SUITE_DRIVER", driver.to_str().unwrap())]);
+    }
+
+    /// The kernel is compiled once for a process.
+    #[needs(Child)]
+    fn without_libraries() {
+        sim("fail cuLibraryLoadData 801 0 99");
+        let (pool, stream) = setup(MIB);
+        let (lease, mut slice) = (filled(&pool, 7, 1280), zeros(&stream, 2560));
+        let upload = || drop(lease.upload_ranges(&strided(20, 64), [&mut slice], &stream).unwrap());
+        assert_eq!(calls(upload), [0, 20]);
+        assert_eq!(read(&stream, &slice), [[7; 64], [0; 64]].concat().repeat(20));
     }
 
     #[needs(Driver)]

@@ -36,7 +36,7 @@ pub(crate) fn enter(name: &'static str) -> Result<Locked> {
     *sim.control.calls.entry(name).or_default() += 1;
     if sim.control.blocking.as_deref() == Some(name) {
         sim.control.blocked += 1;
-        sim = state::wait_until(sim, |sim| sim.control.blocking.is_none());
+        sim = state::wait_until(sim, |sim| sim.control.blocking.as_deref() != Some(name));
         sim.control.blocked -= 1;
     }
     for failure in sim.control.failures.iter_mut().filter(|f| f.name == name || f.name == "*") {
@@ -55,7 +55,7 @@ pub(crate) fn enter(name: &'static str) -> Result<Locked> {
 /// |---|---|
 /// | `calls NAME` | How often it has been called |
 /// | `fail NAME CODE SKIP TIMES` | After `SKIP` calls, fail the next `TIMES` |
-/// | `block NAME`, `blocked` | Hold such calls; how many are held |
+/// | `block NAME`, `blocked` | Hold such calls, and no others; how many are held |
 /// | `held up` | 1 if no queued work can run, and a thread is blocked on some or keeps polling for it |
 /// | `forget polls` | Count polls for `held up` from now |
 /// | `heal` | Stop failing and blocking |
