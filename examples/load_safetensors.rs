@@ -1,67 +1,83 @@
-//! Puts every tensor of a checkpoint on the GPU. The loading is in `common/checkpoint.rs`.
+//! Puts every tensor of a checkpoint on the GPU, and can save them again.
 
-#[path = "common/checkpoint.rs"]
-mod checkpoint;
 #[path = "common/progress.rs"]
 mod progress;
 
 use std::{fs::File, path::PathBuf, time::Instant};
 
-use anyhow::{Context, Result, ensure};
-use checkpoint::Checkpoint;
+use anyhow::{Result, ensure};
 use clap::Parser;
-use pinpool::{DevicePool, MIB, Pool, Source};
+use memmap2::Mmap;
+use pinpool::{
+    DevicePool, MIB, Pool, Source,
+    checkpoint::{self, Checkpoint},
+};
+use safetensors::SafeTensors;
 
-/// Puts every tensor of a safetensors file on the GPU, and checks the bytes.
+/// Puts every tensor of a safetensors checkpoint on the GPU, and checks the bytes.
 #[derive(Parser)]
 struct Options {
-    /// Such as model.safetensors from huggingface.co/sentence-transformers/all-MiniLM-L6-v2
+    /// A file, a folder, or the index.json of some shards. Try model.safetensors from
+    /// huggingface.co/sentence-transformers/all-MiniLM-L6-v2
     file: PathBuf,
     /// Read with O_DIRECT, which suits a file that is not cached
     #[arg(long)]
     direct: bool,
+    /// Save the tensors from the GPU to this file
+    #[arg(long, value_name = "FILE")]
+    save: Option<PathBuf>,
 }
 
 fn main() -> Result<()> {
-    let Options { file: path, direct } = Options::parse();
-    let open = || {
-        let file = if direct { pinpool::open_direct(&path) } else { File::open(&path) }?;
-        anyhow::Ok((Checkpoint::read_header(&file)?, file))
-    };
-    let (checkpoint, file) = open().with_context(|| format!("cannot load {}", path.display()))?;
-    let (data, infos) = (&checkpoint.map[checkpoint.start..], checkpoint.header.tensors());
-
+    let Options { file: path, direct, save } = Options::parse();
+    let model = if direct { Checkpoint::open_direct(path) } else { Checkpoint::open(path) }?;
     let context = pinpool::context(0)?;
-    let pool = Pool::builder().limit(256 * MIB).source(Source::HugePages).build(&context)?;
-    let (device, stream, started) =
-        (DevicePool::new(&context)?, context.new_stream()?, Instant::now());
-    let tensors = checkpoint.upload(
-        &file,
-        (&pool, &device),
-        &stream,
-        &progress::bar("loading", data.len()),
-    )?;
-    let seconds = started.elapsed().as_secs_f64();
 
-    let (bar, mut back) = (progress::bar("checking", data.len()), Vec::new());
-    for (name, info) in &infos {
-        let range = info.data_offsets.0..info.data_offsets.1;
-        // A program would `cast` this view to the tensor's type, and hand it to its kernels.
-        let tensor = tensors.slice(range.clone())?;
-        back.resize(tensor.len(), 0);
-        pool.download_slice(&tensor, &mut back, &stream)?;
+    let (bar, started) = (progress::bar("loading", model.bytes()), Instant::now());
+    // The copy kernel helps only with thousands of tiny tensors, and a new machine must compile it.
+    let pool = Pool::builder()
+        .limit(256 * MIB)
+        .source(Source::HugePages)
+        .copy_kernel(false)
+        .build(&context)?;
+    let (device, stream) = (DevicePool::new(&context)?, context.new_stream()?);
+    let tensors = model.load(&pool, &device, &stream, |bytes| bar.set_position(bytes as u64))?;
+    let seconds = started.elapsed().as_secs_f64();
+    drop(bar);
+
+    // The reference library reads the files again. An index may pass over a shard's stale tensor.
+    let (bar, mut back) = (progress::bar("checking", model.bytes()), Vec::new());
+    // SAFETY: as for any reader that maps a checkpoint, nothing may change the files meanwhile.
+    let maps = model.files().map(|path| unsafe { Mmap::map(&File::open(path)?) });
+    let maps = maps.collect::<Result<Vec<_>, _>>()?;
+    let files =
+        maps.iter().map(|map| SafeTensors::deserialize(map)).collect::<Result<Vec<_>, _>>()?;
+    for (name, tensor) in &tensors {
+        back.resize(tensor.data.len(), 0);
+        pool.download_slice(&tensor.data, &mut back, &stream)?;
+        let mut stored = files.iter().filter_map(|file| file.tensor(name).ok());
         ensure!(
-            back == data[range],
+            stored.any(|stored| stored.data() == back),
             "the tensor {name:?} arrived with other bytes than the file has"
         );
         bar.inc(back.len() as u64);
     }
     drop(bar);
-    let (count, gigabytes) = (infos.len(), data.len() as f64 / 1e9);
+    let (count, gigabytes) = (tensors.len(), model.bytes() as f64 / 1e9);
     println!("{count} tensors, {gigabytes:.3} GB, are on the GPU and match the file.");
     println!(
         "Loading took {seconds:.3} s with pinning and allocating: {:.1} GB/s.",
         gigabytes / seconds
     );
+
+    if let Some(path) = save {
+        let started = Instant::now();
+        checkpoint::save(&path, &tensors, model.metadata(), &pool, &stream)?;
+        println!(
+            "Saved to {} at {:.1} GB/s.",
+            path.display(),
+            gigabytes / started.elapsed().as_secs_f64()
+        );
+    }
     Ok(())
 }

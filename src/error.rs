@@ -1,6 +1,6 @@
 //! The one error type.
 
-use std::{any::Any, fmt, io, ops::Range, time::Duration};
+use std::{any::Any, fmt, io, ops::Range, path::PathBuf, time::Duration};
 
 /// The result of every fallible call in this crate.
 pub type Result<T, E = Error> = std::result::Result<T, E>;
@@ -84,6 +84,7 @@ pub enum Error {
         limit: usize,
         in_use: usize,
         in_flight: usize,
+        buffer: Returned,
     },
 
     /// The driver or the system had no memory to give, though the limit allowed it.
@@ -169,10 +170,23 @@ pub enum Error {
     #[non_exhaustive]
     Overlap { requested: Range<usize>, existing: Option<Range<usize>>, buffer: Returned },
 
-    /// A file could not be read.
-    #[error("cannot read the file at offset {offset}: {cause}")]
+    /// A file could not be read or written. `path` is known only for a checkpoint's files.
+    #[error(
+        "cannot {action} {} at offset {offset}: {cause}",
+        path.as_ref().map_or("the file".into(), |path| path.display().to_string())
+    )]
     #[non_exhaustive]
-    File { offset: u64, cause: io::Error },
+    File { action: &'static str, path: Option<PathBuf>, offset: u64, cause: io::Error },
+
+    /// A checkpoint, or one of its files, is missing or malformed, or cannot be replaced.
+    #[error("cannot {action} {}: {cause}", path.display())]
+    #[non_exhaustive]
+    Checkpoint { action: &'static str, path: PathBuf, cause: io::Error },
+
+    /// The function that fills a [`Loader`](crate::Loader)'s batch failed or panicked.
+    #[error("batch {index} could not be filled: {cause}")]
+    #[non_exhaustive]
+    Batch { index: usize, cause: Box<dyn std::error::Error + Send + Sync> },
 
     /// In checking mode: memory changed while it was the pool's.
     #[error(
@@ -187,7 +201,7 @@ pub enum Error {
     #[non_exhaustive]
     Work { cause: Box<dyn std::error::Error + Send + Sync> },
 
-    /// The thread that waits on behalf of timed and async callers could not start.
+    /// A loader's thread, or the one that waits on behalf of timed and async callers, could not start.
     #[error("cannot start a helper thread: {cause}; raise the process's limit on threads")]
     #[non_exhaustive]
     Thread { cause: io::Error },
@@ -221,7 +235,7 @@ impl From<Error> for io::Error {
     fn from(error: Error) -> io::Error {
         use io::ErrorKind as Kind;
         let kind = match &error {
-            Error::File { cause, .. } => cause.kind(),
+            Error::File { cause, .. } | Error::Checkpoint { cause, .. } => cause.kind(),
             Error::NoDriver { .. } | Error::NoDevice { .. } => Kind::NotFound,
             Error::Unsupported { .. } | Error::Forked { .. } => Kind::Unsupported,
             Error::Exhausted { .. } | Error::TooLarge { .. } | Error::OutOfMemory { .. } => {
@@ -238,7 +252,8 @@ impl From<Error> for io::Error {
             Error::WriteAfterReturn { .. } => Kind::InvalidData,
             // A thread that cannot start gives `WouldBlock`, which callers take to mean "retry".
             Error::Thread { .. } => Kind::Other,
-            Error::Driver { .. } | Error::Lost { .. } | Error::Work { .. } => Kind::Other,
+            Error::Driver { .. } | Error::Lost { .. } => Kind::Other,
+            Error::Work { .. } | Error::Batch { .. } => Kind::Other,
         };
         io::Error::new(kind, error)
     }
@@ -379,6 +394,7 @@ impl Error {
             Error::Unsupported { buffer, .. }
             | Error::Exhausted { buffer, .. }
             | Error::TooLarge { buffer, .. }
+            | Error::Timeout { buffer, .. }
             | Error::OutOfMemory { buffer, .. }
             | Error::TooShort { buffer, .. }
             | Error::Invalid { buffer, .. }

@@ -1,13 +1,18 @@
 //! A pool of CUDA staging memory, in which touching a buffer in flight does not compile.
 //!
 //! A [`Pool`] leases pinned host memory as a [`Lease`], and a copy turns that into an [`InFlight`].
-//! A [`DevicePool`] leases device memory as a [`DeviceLease`]. An inference engine adds a [`PagedCache`]
-//! and a [`Capture`]. Every call fails with one [`Error`].
+//! A [`DevicePool`] leases device memory as a [`DeviceLease`]. A [`Loader`] does both for a training
+//! loop, and an inference engine adds a [`PagedCache`] and a [`Capture`]. Every call fails with one [`Error`].
 //!
 #![doc = include_str!("../docs/guide.md")]
 #![warn(missing_docs, missing_debug_implementations)]
 
 // The layers, from the top down. Each imports only from those below it.
+
+#[cfg(feature = "safetensors")]
+pub mod checkpoint;
+// The data loader.
+mod loader;
 
 // Whole jobs that are built on leases: copies of ordinary memory and of files, and packed batches.
 mod staging;
@@ -60,6 +65,7 @@ mod misuse {}
 #[doc = include_str!("../README.md")]
 #[doc = include_str!("../docs/tuning.md")]
 #[doc = include_str!("../docs/inference.md")]
+#[doc = include_str!("../docs/loading.md")]
 mod manual {}
 
 pub use bytemuck::{self, Pod};
@@ -76,8 +82,9 @@ pub use crate::{
     error::{Error, PoolKind, Result, Returned, Shortage},
     flight::{Buffer, CopyRange, InFlight, Loan, Pitched, WorkResult},
     graph::{Capture, CapturedView, DeviceKey, Graph, HostKey},
-    host::{Builder, Config, Lease, LeaseBox, Pool, SharedLease},
-    os::file::open_direct,
+    host::{Builder, Config, Lease, LeaseBox, Pool, SharedLease, Writer},
+    loader::{Batch, Draft, Loader, LoaderBuilder, Parts},
+    os::file::{create_direct, open_direct},
     paged::{Page, PageGuard, PagedCache, Transfer},
     registered::{ReadOnly, ReadWrite, RegisterFlags, Registered},
     source::Source,

@@ -2,25 +2,22 @@
 //!
 //! It prints one row for each figure: its name, median, least, most and unit, separated by tabs.
 
-#[path = "../../examples/common/checkpoint.rs"]
-mod checkpoint;
 #[path = "../common/mod.rs"]
 mod common;
 #[path = "../../examples/common/kernel.rs"]
 mod kernel;
-#[path = "../../examples/common/loader.rs"]
-mod loader;
 #[path = "../../examples/common/records.rs"]
 mod records;
 #[path = "../../examples/common/stages.rs"]
 mod stages;
 
 mod awaiting;
+mod checkpoint;
 mod copies;
 mod device;
-mod files;
 mod growth;
 mod leases;
+mod loader;
 mod paging;
 mod ranges;
 mod report;
@@ -107,10 +104,8 @@ fn main() -> Result<()> {
             (Group::Device, Some(gpu)) => device::run(gpu)?,
             (Group::Growth, Some(gpu)) => growth::run(gpu)?,
             (Group::Awaiting, Some(gpu)) => awaiting::run(gpu)?,
-            (Group::Loader, Some(gpu)) => files::loader(gpu)?,
-            (Group::Checkpoint, Some(gpu)) => {
-                files::checkpoint(gpu, options.checkpoint.as_deref())?
-            }
+            (Group::Loader, Some(gpu)) => loader::run(gpu)?,
+            (Group::Checkpoint, Some(gpu)) => checkpoint::run(gpu, options.checkpoint.as_deref())?,
         }
     }
     Ok(())

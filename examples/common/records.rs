@@ -3,11 +3,14 @@
 use std::{
     fs::File,
     io::{self, BufWriter, Read, Seek},
+    ops::Range,
     path::Path,
+    sync::Arc,
 };
 
-use anyhow::{Context, Result, bail, ensure};
-use npyz::{NpyHeader, Order, WriteOptions, WriterBuilder};
+use anyhow::{Context, Result, anyhow, bail, ensure};
+use npyz::{DType, Endianness, NpyHeader, Order, TypeChar, WriteOptions, WriterBuilder};
+use pinpool::{Loader, LoaderBuilder};
 
 pub struct Records {
     file: File,
@@ -15,6 +18,9 @@ pub struct Records {
     pub count: usize,
     /// Bytes in each record.
     pub size: usize,
+    /// Bytes in each element, and where in one the big-endian numbers are.
+    item: usize,
+    big_endian: Vec<Range<usize>>,
 }
 
 impl Records {
@@ -31,7 +37,7 @@ impl Records {
             Err(error) if error.kind() == io::ErrorKind::UnexpectedEof => {
                 bail!("it is truncated, within its header")
             }
-            header => header.context("its .npy header cannot be read")?,
+            header => header.with_context(|| why_unreadable(&file))?,
         };
         let Some((&count, rest)) = header.shape().split_first() else {
             bail!("it holds one scalar, not an array of records");
@@ -49,7 +55,9 @@ impl Records {
             len >= needed,
             "it is truncated: it has {len} bytes, and its header promises {needed}"
         );
-        Ok(Records { file, start, count: count as usize, size: size as usize })
+        let mut big_endian = Vec::new();
+        find_big_endian(&header.dtype(), 0, &mut big_endian);
+        Ok(Records { file, start, count: count as usize, size: size as usize, item, big_endian })
     }
 
     /// Writes a file of random records.
@@ -69,15 +77,85 @@ impl Records {
         order
     }
 
-    /// Reads these records, one after the other, into `buffer`.
+    /// Starts one pass over all records, in the order of [`Self::shuffled`].
+    pub fn epoch(
+        self: &Arc<Self>,
+        builder: &LoaderBuilder,
+        seed: u64,
+        batch: usize,
+    ) -> Result<Loader> {
+        let (records, order) = (Arc::clone(self), self.shuffled(seed));
+        Ok(builder.start(order.len().div_ceil(batch), move |index, draft| {
+            let indices = &order[index * batch..order.len().min((index + 1) * batch)];
+            let mut parts = draft.part::<u8>("records", indices.len() * records.size).lease()?;
+            Ok(records.read(indices, parts.take("records")?)?)
+        })?)
+    }
+
+    #[allow(dead_code, reason = "the benchmark shares this file")]
+    pub fn is_swapped(&self) -> bool {
+        !self.big_endian.is_empty()
+    }
+
+    /// Reads these records, one after the other, into `buffer`. Numbers come out little-endian, as
+    /// a GPU needs them.
     pub fn read(&self, indices: &[usize], buffer: &mut [u8]) -> Result<()> {
         for (&index, place) in indices.iter().zip(buffer.chunks_exact_mut(self.size)) {
             let offset = self.start + (index * self.size) as u64;
             read_exact_at(&self.file, place, offset)
-                .with_context(|| format!("cannot read record {index}"))?;
+                .map_err(|error| anyhow!("cannot read record {index}: {error}"))?;
+            for number in &self.big_endian {
+                place.chunks_exact_mut(self.item).for_each(|item| item[number.clone()].reverse());
+            }
         }
         Ok(())
     }
+}
+
+/// Lists the big-endian numbers in a value of this type that starts at byte `at`, and returns its end.
+fn find_big_endian(dtype: &DType, at: usize, found: &mut Vec<Range<usize>>) -> usize {
+    match dtype {
+        DType::Record(fields) => {
+            fields.iter().fold(at, |at, field| find_big_endian(&field.dtype, at, found))
+        }
+        DType::Array(len, inner) if inner.num_bytes() != Some(0) => {
+            (0..*len).fold(at, |at, _| find_big_endian(inner, at, found))
+        }
+        DType::Array(..) => at,
+        DType::Plain(plain) => {
+            let len = plain.num_bytes().unwrap_or(0);
+            let width = match plain.type_char() {
+                TypeChar::Complex => len / 2,
+                TypeChar::UnicodeStr => 4,
+                TypeChar::ByteStr | TypeChar::RawData => 1,
+                _ => len,
+            };
+            if plain.endianness() == Endianness::Big && width > 1 {
+                found.extend((at..at + len).step_by(width).map(|start| start..start + width));
+            }
+            at + len
+        }
+    }
+}
+
+/// Looks at a header that the parser has refused for what NumPy writes and the parser lacks.
+fn why_unreadable(mut file: &File) -> String {
+    let mut start = Vec::new();
+    _ = file.rewind().and_then(|()| file.take(1 << 20).read_to_end(&mut start));
+    // The header is one line, and the bytes before it may hold a newline too.
+    let header = start.get(12..).unwrap_or_default();
+    let text = header.split(|&byte| byte == b'\n').next().unwrap_or_default();
+    let problem = if !text.is_ascii() {
+        "a field's name has a letter outside ASCII"
+    } else if text.windows(3).any(|three| three == b"(('") {
+        "a field has a title"
+    } else {
+        return "its .npy header cannot be read".into();
+    };
+    format!(
+        "{problem}, which is not supported; save it again with plain names: \
+         numpy.save(path, a.astype([(f'f{{i}}', a.dtype[i]) for i in range(len(a.dtype))]))"
+    )
 }
 
 #[cfg(unix)]

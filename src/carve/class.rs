@@ -39,6 +39,12 @@ impl Class {
         Class::pack((steps + 1) << shift, 16 * (shift - MIN_SHIFT) as usize + steps)
     }
 
+    /// The largest class that `bytes` can hold.
+    pub(crate) fn within(bytes: usize) -> Option<Class> {
+        let above = Class::of(bytes.min(Self::MAX_BYTES - 1) + 1)?;
+        above.index().checked_sub(1).map(Class::from_index)
+    }
+
     #[inline]
     pub(crate) fn from_index(index: usize) -> Class {
         let doublings = (index as u32 / 16).clamp(1, MAX_SHIFT - MIN_SHIFT + 1) - 1;
@@ -97,6 +103,8 @@ mod tests {
             let class = Class::from_index(index);
             let (least, size) = (previous + 1, class.size());
             assert_eq!((Class::of(least), Class::of(size)), (Some(class), Some(class)));
+            assert_eq!(Class::within(size), Some(class));
+            assert_eq!(Class::within(size - 1).map_or(0, Class::size), previous);
             assert!(size - least < 2 * MIB);
             assert!(least <= KIB || size - least <= least / 16, "{least} became {size}");
             assert_eq!(size % if size >= 4 * KIB { 256 } else { 64 }, 0);

@@ -109,14 +109,32 @@ impl Heap {
     }
 
     #[inline(always)]
-    pub(crate) fn give(&mut self, block: Block) {
+    fn uncount(&mut self, block: Block) {
         self.taken -= block.size();
         self.blocks = self.blocks.wrapping_sub(1);
         self.counts[block.class.index()] -= 1;
+    }
+
+    #[inline(always)]
+    pub(crate) fn give(&mut self, block: Block) {
+        self.uncount(block);
         match block.class.is_run() {
             true => self.runs.give(block.id as u32),
             false => self.slabs.give(&mut self.runs, block.class, block.id as u32, block.addr),
         }
+    }
+
+    /// How long the block could become where it is, unless it is a slot.
+    pub(crate) fn reach(&self, block: Block) -> Option<usize> {
+        block.class.is_run().then(|| block.size() + self.runs.free_after(block.id as u32))
+    }
+
+    /// Gives a block another class at the same address, if both are runs and there is room.
+    pub(crate) fn resize(&mut self, block: Block, class: Class) -> Option<Block> {
+        self.reach(block).filter(|&reach| class.is_run() && class.size() <= reach)?;
+        self.runs.resize(block.id as u32, class.size());
+        self.uncount(block);
+        Some(self.hand_out((block.id as u32, block.addr), class))
     }
 
     pub(crate) fn add_chunk(&mut self, addr: usize, len: usize) {

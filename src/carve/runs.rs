@@ -156,6 +156,24 @@ impl Runs {
         self.bin_in(id, len);
     }
 
+    /// The length of the free run that follows this one, or zero.
+    pub(super) fn free_after(&self, id: u32) -> usize {
+        let after = self.get(self.get(id).after);
+        if after.state == State::Free { after.len } else { 0 }
+    }
+
+    /// Moves the end of a taken run, by at most [`Self::free_after`] if it grows.
+    pub(super) fn resize(&mut self, id: u32, len: usize) {
+        let Run { len: old, after, .. } = *self.get(id);
+        if len < old {
+            let tail = self.split(id, len, State::Aside);
+            self.give(tail);
+        } else if len > old {
+            self.cut(after, len - old, End::Bottom);
+            self.absorb(id, after);
+        }
+    }
+
     /// Takes exactly `range` out of the free run or hole that contains it, and gives it a new state.
     pub(super) fn take_range(&mut self, mut id: u32, range: Range<usize>, new: State) -> u32 {
         let Run { addr, len, state, .. } = *self.get(id);

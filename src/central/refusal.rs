@@ -30,7 +30,7 @@ impl<T: Tier> Central<T> {
         }
     }
 
-    pub(super) fn time_out(
+    pub(crate) fn time_out(
         &self,
         state: &mut State<T>,
         requested: usize,
@@ -44,6 +44,7 @@ impl<T: Tier> Central<T> {
             limit: self.limit,
             in_use: state.heap.taken(),
             in_flight: self.in_flight(state),
+            buffer: Returned::NONE,
         }
     }
 

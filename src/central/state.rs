@@ -93,6 +93,21 @@ impl<T: Tier> State<T> {
         self.stop_tracking(block);
     }
 
+    /// See [`Heap::reach`].
+    pub(crate) fn reach(&self, block: Block) -> Option<usize> {
+        self.heap.reach(block)
+    }
+
+    /// As [`Heap::resize`], but a block does not grow into memory that is kept for a waiter.
+    pub(crate) fn resize(&mut self, block: Block, class: Class) -> Option<Block> {
+        let gained = block.range().end..block.addr + class.size();
+        let closed = self.fairness.closed_to(self.queue.next_ticket());
+        if !gained.is_empty() && closed.overlaps(&gained) {
+            return None;
+        }
+        self.heap.resize(block, class)
+    }
+
     /// Notes that a block will come back when its copy ends.
     #[inline]
     pub(crate) fn copy_dropped(&mut self, block: Block) {

@@ -28,6 +28,39 @@ pub struct PendingSlice<T> {
     element: PhantomData<fn() -> T>,
 }
 
+/// # Safety
+///
+/// No element is read before it is set, unless any bytes are a valid `T`.
+unsafe fn allocate<T: DeviceRepr>(len: usize, stream: &Arc<CudaStream>) -> Result<CudaSlice<T>> {
+    StreamState::of(stream)?.refuse_capture()?;
+    let _scope = Scope::relaxed(stream.context())?;
+    // SAFETY: the caller answers for the elements.
+    unsafe { stream.alloc::<T>(len) }.map_err(|error| {
+        let fault = driver::Fault::of("cuMemAllocAsync", error);
+        fault.allocating("allocating device memory", len * size_of::<T>())
+    })
+}
+
+/// A slice of cudarc's that is not cleared.
+#[cfg(feature = "safetensors")]
+pub(crate) fn allocate_bytes(len: usize, stream: &Arc<CudaStream>) -> Result<CudaSlice<u8>> {
+    // SAFETY: any byte is a valid `u8`.
+    unsafe { allocate(len, stream) }
+}
+
+/// The same allocation as a slice of as many `T` as fit, on the same stream.
+#[cfg(feature = "safetensors")]
+pub(crate) fn retype<T: Pod>(mut slice: CudaSlice<u8>) -> Result<CudaSlice<T>> {
+    let (stream, len) = (Arc::clone(slice.stream()), slice.len() / size_of::<T>());
+    let (mut submission, copied) =
+        (crate::flight::Submission::open(&stream)?, Event::new(stream.context())?);
+    submission.write(&mut slice)?;
+    copied.get().record(&stream, &submission.scope)?;
+    drop(submission);
+    let _scope = Scope::relaxed(stream.context())?;
+    PendingSlice { address: slice.leak(), len, copied, element: PhantomData }.hand_over(&stream)
+}
+
 impl<T: Pod + DeviceRepr> Lease<T> {
     /// Queues a copy into new device memory that cudarc allocates and will free. The host block
     /// goes back to its pool by itself when the copy ends.
@@ -36,17 +69,15 @@ impl<T: Pod + DeviceRepr> Lease<T> {
     ///
     /// As for [`upload`](Self::upload), or want of device memory.
     pub fn upload_to_slice(self, stream: &Arc<CudaStream>) -> Result<PendingSlice<T>> {
-        let (len, bytes) = (self.len(), size_of_val(&*self));
+        let len = self.len();
         let allocate = || {
-            StreamState::of(stream)?.refuse_capture()?;
-            let (scope, copied) =
-                (Scope::relaxed(stream.context())?, Event::new(stream.context())?);
             // SAFETY: the copy below sets every element before the slice is handed over.
-            let slice = unsafe { stream.alloc::<T>(len) }.map_err(|error| {
-                driver::Fault::of("cuMemAllocAsync", error)
-                    .allocating("allocating device memory", bytes)
-            })?;
-            Ok::<_, Error>((scope, copied, slice))
+            let slice = unsafe { allocate::<T>(len, stream) }?;
+            Ok::<_, Error>((
+                Scope::relaxed(stream.context())?,
+                Event::new(stream.context())?,
+                slice,
+            ))
         };
         let (scope, copied, mut slice) = match allocate() {
             Ok(allocated) => allocated,

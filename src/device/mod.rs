@@ -26,6 +26,8 @@ mod view;
 pub use builder::DeviceBuilder;
 pub(crate) use fence::Fence;
 pub use handoff::PendingSlice;
+#[cfg(feature = "safetensors")]
+pub(crate) use handoff::{allocate_bytes, retype};
 pub use kernel::KernelArg;
 pub use lease::DeviceLease;
 pub use pool::DevicePool;

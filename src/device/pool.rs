@@ -11,7 +11,7 @@ use super::{
     tier::{DeviceBlock, SHARDS, shard_of},
 };
 use crate::{
-    ClassStats, Lease, Result, Stats,
+    ClassStats, Error, Lease, Result, Stats,
     carve::{Block, Class},
     central::Wait,
     driver::{self, Fault, RestoreContextOnDrop, StreamId, StreamState},
@@ -152,10 +152,26 @@ impl DevicePool {
         buffer: Lease<T>,
         stream: &Arc<CudaStream>,
     ) -> Result<DeviceLease<T>> {
-        match self.lease(buffer.len(), stream) {
-            Ok(mut lease) => buffer.upload(&mut lease, stream).map(|_| lease),
-            Err(error) => Err(error.with_buffer(buffer)),
-        }
+        upload_into(self.lease(buffer.len(), stream), buffer, stream)
+    }
+
+    /// As [`upload`](Self::upload), waiting up to `timeout` for other holders of device memory.
+    pub fn upload_timeout<T: Pod>(
+        &self,
+        buffer: Lease<T>,
+        stream: &Arc<CudaStream>,
+        timeout: Duration,
+    ) -> Result<DeviceLease<T>> {
+        upload_into(self.lease_timeout(buffer.len(), stream, timeout), buffer, stream)
+    }
+
+    /// As [`upload`](Self::upload), waiting for other holders for as long as the future is kept.
+    pub async fn upload_async<T: Pod>(
+        &self,
+        buffer: Lease<T>,
+        stream: &Arc<CudaStream>,
+    ) -> Result<DeviceLease<T>> {
+        upload_into(self.lease_async(buffer.len(), stream).await, buffer, stream)
     }
 
     /// Gives every wholly free chunk back to the device, and returns their bytes. It waits for
@@ -201,6 +217,11 @@ impl DevicePool {
     #[doc(hidden)]
     pub fn audit(&self) -> crate::Audit {
         self.core().audit()
+    }
+
+    /// The error for a request that waited in vain, for a caller that keeps its own time.
+    pub(crate) fn time_out(&self, requested: usize, timeout: Duration) -> Error {
+        self.core().time_out(&mut self.core().lock(), requested, timeout)
     }
 
     #[inline]
@@ -301,6 +322,17 @@ impl DevicePool {
         };
         let address = block.map_or(0, |block| block.addr.next_multiple_of(align_of::<T>()));
         DeviceLease::new(claim, address as u64, request.len)
+    }
+}
+
+fn upload_into<T: Pod>(
+    lease: Result<DeviceLease<T>>,
+    buffer: Lease<T>,
+    stream: &Arc<CudaStream>,
+) -> Result<DeviceLease<T>> {
+    match lease {
+        Ok(mut lease) => buffer.upload(&mut lease, stream).map(|_| lease),
+        Err(error) => Err(error.with_buffer(buffer)),
     }
 }
 

@@ -42,7 +42,7 @@ pub struct Loan<T> {
     pub len: usize,
 }
 
-/// What the closure given to `lend` returns, so that `?` works on any error.
+/// What the closure given to `lend` or to a loader returns, so that `?` works on any error.
 pub type WorkResult = std::result::Result<(), Box<dyn std::error::Error + Send + Sync>>;
 
 /// The device side of a copy, which fixes its direction.

@@ -21,7 +21,7 @@ pub use copies::{Loan, WorkResult};
 use cudarc::driver::CudaContext;
 pub(crate) use guards::Guards;
 pub use in_flight::InFlight;
-pub(crate) use launch::launch;
+pub(crate) use launch::{Launch, launch};
 pub(crate) use marker::{Events, Marker, Position};
 pub(crate) use methods::{download_methods, upload_methods};
 pub(crate) use queues::{Probe, Queues};

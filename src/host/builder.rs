@@ -120,7 +120,7 @@ impl Builder {
         self,
         chunks: Box<dyn Chunks>,
         limits: Limits,
-        pinned: Option<(Source, &CudaContext)>,
+        pinned: Option<(Source, &Arc<CudaContext>)>,
     ) -> Result<Pool> {
         let hygiene =
             Hygiene { check: self.0.check == Some(true), scrub: self.0.scrub == Some(true) };

@@ -167,6 +167,53 @@ impl Claim {
         }
     }
 
+    /// The bytes from the first element to the end of the block.
+    pub(super) fn capacity(&self) -> usize {
+        if self.is_empty() { 0 } else { self.block.size() - self.offset as usize }
+    }
+
+    /// How large the capacity could become with no move, unless the block is a slot.
+    pub(super) fn reach(&self) -> Option<usize> {
+        Some(self.live_core()?.lock().reach(self.block)? - self.offset as usize)
+    }
+
+    /// Another claim of the same pool, from the memory that the pool has free now.
+    pub(super) fn sibling(&self, element: Layout, len: usize) -> Option<Claim> {
+        let core = self.live_core()?;
+        let request = Request::new(core, element, len).ok()??;
+        let take = || core.with_cache(|cache| cache.take(request.class));
+        let block = take().or_else(|| core.take_ready(request.class))?;
+        let logged = |error: &crate::Error| tracing::error!(%error, "found while moving a lease");
+        Claim::of(core, block, request).inspect_err(logged).ok()
+    }
+
+    /// Moves the end of the block so that it holds `bytes` in whole pages, and says whether it
+    /// could. Only the first `bytes` may be used afterwards, and only growing can give an error.
+    pub(super) fn resize(&mut self, bytes: usize) -> Result<bool> {
+        let (Some(core), old) = (self.live_core(), self.block) else { return Ok(false) };
+        let pages = (self.offset as usize).saturating_add(bytes).checked_next_multiple_of(PAGE);
+        let class = pages.filter(|&pages| pages <= core.limit()).and_then(Class::of);
+        let Some(class) = class.map(|class| class.at_most(core.limit())) else { return Ok(false) };
+        let (old_end, end) = (old.range().end, old.addr + class.size());
+        if end < old_end {
+            // SAFETY: the claim owns the tail, and its holder uses no more than `bytes` from now on.
+            unsafe { core.tier.hygiene.returned(end..old_end) };
+        }
+        let Some(block) = core.lock().resize(old, class) else { return Ok(false) };
+        let rounding = block.size() - bytes;
+        core.count(|counters| &counters.rounding, rounding.wrapping_sub(self.rounding as usize));
+        // SAFETY: these bytes have just been taken from the pool.
+        let verified = unsafe { core.tier.hygiene.verify(old_end.min(end)..end) };
+        (self.block, self.rounding) = (block, rounding as u32);
+        Hygiene::forbid(self.addr() + bytes..end);
+        Hygiene::allow(self.addr()..self.addr() + bytes);
+        verified.map(|()| true)
+    }
+
+    fn live_core(&self) -> Option<&Core> {
+        self.core().filter(|core| !core.process.forked())
+    }
+
     /// Counts the block as in flight, or no longer.
     #[inline]
     pub(super) fn count_in_flight(&self, in_flight: bool) {
@@ -202,7 +249,7 @@ impl Claim {
     #[inline]
     fn into_block(self) -> Option<(Arc<Core>, Block)> {
         let claim = ManuallyDrop::new(self);
-        let core = claim.core().filter(|core| !core.process.forked())?;
+        let core = claim.live_core()?;
         core.count(|counters| &counters.rounding, (claim.rounding as usize).wrapping_neg());
         Some((core.share(), claim.block))
     }

@@ -1,6 +1,7 @@
 //! The guard that a host pool hands out.
 
 use std::{
+    alloc::Layout,
     borrow::{Borrow, BorrowMut},
     fmt,
     marker::PhantomData,
@@ -15,6 +16,7 @@ use cudarc::driver::{CudaContext, CudaStream, HostSlice, SyncOnDrop};
 use super::claim::Claim;
 use crate::{
     Error, InFlight, Result, Source,
+    carve::PAGE,
     driver::{
         Event, Fault,
         copy::{self, Direction},
@@ -65,8 +67,44 @@ impl<T: Pod> Lease<T> {
 
     /// Shortens the lease to at most `len` elements, as after a short read. It keeps its block,
     /// and with it the alignment of the length that was leased, whatever the new length is.
+    /// [`shrink_to_fit`](Self::shrink_to_fit) gives the rest back.
     pub fn truncate(&mut self, len: usize) {
         self.len = self.len.min(len);
+    }
+
+    /// Gives the memory beyond the lease's length back to the pool. It never pins and never waits.
+    ///
+    /// A lease that fills half of its block or less may move to a smaller one, so that the block
+    /// is whole for the next lease of its size. It is then aligned as a new lease of its length is.
+    ///
+    /// ```
+    /// # let pool = pinpool::Pool::builder().limit(64 * pinpool::MIB).build_unpinned()?;
+    /// let mut image = pool.lease::<u8>(16 * pinpool::MIB)?; // the most that it could take
+    /// image.truncate(100_000);
+    /// image.shrink_to_fit();
+    /// assert_eq!(pool.stats().leased, 102_400);
+    /// # Ok::<(), pinpool::Error>(())
+    /// ```
+    pub fn shrink_to_fit(&mut self) {
+        let (bytes, capacity) = (self.len * size_of::<T>(), self.claim.capacity());
+        if bytes == 0 {
+            self.claim = Claim::empty(align_of::<T>());
+            return;
+        }
+        // Where a free run follows, the tail joins it, and the next such lease fits there.
+        let spoils_block = || self.claim.reach().is_none_or(|reach| reach - bytes < capacity);
+        let smaller = (bytes <= capacity / 2 && spoils_block())
+            .then(|| self.claim.sibling(Layout::new::<T>(), self.len));
+        match smaller.flatten().filter(|claim| claim.capacity() < capacity) {
+            Some(claim) => {
+                // SAFETY: the claim was made for this many of `T`.
+                let mut moved = unsafe { Lease::new(claim, self.len) };
+                moved.copy_from_slice(self);
+                *self = moved;
+            }
+            None if bytes.next_multiple_of(PAGE) < capacity => _ = self.claim.resize(bytes),
+            None => {}
+        }
     }
 
     /// Reinterprets the bytes as another type.
@@ -130,6 +168,22 @@ impl<T: Pod> Lease<T> {
             }
             _ => Err(Error::unsupported("only a lease from Source::Managed can be prefetched")),
         })
+    }
+}
+
+impl Lease<u8> {
+    pub(crate) fn empty() -> Lease<u8> {
+        // SAFETY: it has no elements.
+        unsafe { Lease::new(Claim::empty(1), 0) }
+    }
+
+    /// Changes the length with no move, and says whether there was room. New bytes are not cleared.
+    pub(super) fn resize_in_place(&mut self, len: usize) -> Result<bool> {
+        let resized = self.claim.reach().is_some() && self.claim.resize(len)?;
+        if resized {
+            self.len = len;
+        }
+        Ok(resized)
     }
 }
 

@@ -14,6 +14,7 @@ mod raw;
 mod shared;
 mod tables;
 mod tier;
+mod writer;
 
 pub use boxed::LeaseBox;
 pub use builder::Builder;
@@ -22,5 +23,6 @@ pub use lease::Lease;
 pub use pool::Pool;
 pub use shared::SharedLease;
 pub(crate) use tables::TablePool;
+pub use writer::Writer;
 
 type Core = crate::central::Central<tier::Host>;

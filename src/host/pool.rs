@@ -185,6 +185,20 @@ impl Pool {
         self.core.audit()
     }
 
+    pub(crate) fn check_process(&self) -> Result<()> {
+        self.core.process.check()
+    }
+
+    /// The context that the pool was built for, unless it is unpinned.
+    pub(crate) fn context(&self) -> Option<Arc<CudaContext>> {
+        self.core.tier.context.upgrade()
+    }
+
+    /// The error for a request that waited in vain, for a caller that keeps its own time.
+    pub(crate) fn time_out(&self, requested: usize, timeout: Duration) -> Error {
+        self.core.time_out(&mut self.core.lock(), requested, timeout)
+    }
+
     pub(crate) fn limit(&self) -> usize {
         self.core.limit()
     }

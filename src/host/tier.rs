@@ -1,7 +1,7 @@
 //! What the host pool adds to the central pool: its state, its figures and its end.
 
 use std::sync::{
-    Arc,
+    Arc, Weak,
     atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed},
 };
 
@@ -28,6 +28,8 @@ pub(super) struct Host {
     pub(super) hygiene: Hygiene,
     /// The source and its device, unless the pool is unpinned.
     pub(super) origin: Option<(Source, i32)>,
+    /// The source keeps this alive.
+    pub(super) context: Weak<CudaContext>,
     /// Whether kernels see the memory at the addresses that the host does.
     pub(super) is_mapped: bool,
     /// `None` if copies may not use the kernel.
@@ -55,7 +57,7 @@ impl Host {
     pub(super) fn new(
         limit: usize,
         hygiene: Hygiene,
-        pinned: Option<(Source, &CudaContext)>,
+        pinned: Option<(Source, &Arc<CudaContext>)>,
         copy_kernel: bool,
     ) -> Host {
         let is_mapped = pinned.is_some_and(|(source, context)| source.is_mapped(context));
@@ -64,6 +66,7 @@ impl Host {
             recent: RecentIndex::next(),
             hygiene,
             origin: pinned.map(|(source, context)| (source, context.cu_device())),
+            context: pinned.map_or_else(Weak::new, |(_, context)| Arc::downgrade(context)),
             is_mapped,
             tables: tables.and_then(|(source, context)| TablePool::new(context, source)),
             torn_down: AtomicBool::new(false),

@@ -1,6 +1,10 @@
-//! Positioned and unbuffered reads.
+//! Positioned and unbuffered reads and writes.
 
-use std::{fs::File, io, path::Path};
+use std::{
+    fs::{File, OpenOptions},
+    io,
+    path::Path,
+};
 
 /// Opens a file so that reads bypass the page cache, for [`Pool::upload_file`].
 ///
@@ -19,10 +23,24 @@ use std::{fs::File, io, path::Path};
 ///
 /// [`Pool::upload_file`]: crate::Pool::upload_file
 pub fn open_direct(path: impl AsRef<Path>) -> io::Result<File> {
+    direct().read(true).open(path)
+}
+
+/// Creates or empties a file whose writes bypass the page cache, for [`Pool::download_file`].
+///
+/// All that [`open_direct`] says holds for this too.
+///
+/// [`Pool::download_file`]: crate::Pool::download_file
+pub fn create_direct(path: impl AsRef<Path>) -> io::Result<File> {
+    direct().read(true).write(true).create(true).truncate(true).open(path)
+}
+
+fn direct() -> OpenOptions {
+    #[allow(unused_mut, reason = "only Linux has the flag")]
     let mut options = File::options();
     #[cfg(target_os = "linux")]
     std::os::unix::fs::OpenOptionsExt::custom_flags(&mut options, libc::O_DIRECT);
-    options.read(true).open(path)
+    options
 }
 
 /// One read at `offset`, which several threads may make on one file at once.
@@ -31,4 +49,47 @@ pub(crate) fn read_at(file: &File, buffer: &mut [u8], offset: u64) -> io::Result
     return std::os::unix::fs::FileExt::read_at(file, buffer, offset);
     #[cfg(windows)]
     return std::os::windows::fs::FileExt::seek_read(file, buffer, offset);
+}
+
+/// One write at `offset`.
+pub(crate) fn write_at(file: &File, bytes: &[u8], offset: u64) -> io::Result<usize> {
+    #[cfg(unix)]
+    return std::os::unix::fs::FileExt::write_at(file, bytes, offset);
+    #[cfg(windows)]
+    return std::os::windows::fs::FileExt::seek_write(file, bytes, offset);
+}
+
+/// As [`write_at`], through the page cache even if the file is direct, so that any length works.
+pub(crate) fn write_buffered_at(file: &File, bytes: &[u8], offset: u64) -> io::Result<usize> {
+    #[cfg(target_os = "linux")]
+    {
+        // The flag belongs to the open file, which another thread may be writing in the same way.
+        static TURN: parking_lot::Mutex<()> = parking_lot::Mutex::new(());
+        let (turn, flags) = (TURN.lock(), control(file, libc::F_GETFL, 0)?);
+        if flags & libc::O_DIRECT != 0 {
+            control(file, libc::F_SETFL, flags & !libc::O_DIRECT)?;
+            let written = write_at(file, bytes, offset);
+            return control(file, libc::F_SETFL, flags).and(written);
+        }
+        drop(turn);
+    }
+    write_at(file, bytes, offset)
+}
+
+/// Whether every write goes to the end of the file, whatever offset it names.
+pub(crate) fn appends(_file: &File) -> io::Result<bool> {
+    #[cfg(unix)]
+    return Ok(control(_file, libc::F_GETFL, 0)? & libc::O_APPEND != 0);
+    #[cfg(not(unix))]
+    return Ok(false);
+}
+
+/// Reads or sets the flags of an open file.
+#[cfg(unix)]
+fn control(file: &File, command: libc::c_int, flags: libc::c_int) -> io::Result<libc::c_int> {
+    // SAFETY: the descriptor is open, and both commands that this gets take an integer or nothing.
+    match unsafe { libc::fcntl(std::os::fd::AsRawFd::as_raw_fd(file), command, flags) } {
+        -1 => Err(io::Error::last_os_error()),
+        flags => Ok(flags),
+    }
 }

@@ -2,7 +2,7 @@
 
 #![forbid(unsafe_code)]
 
-use std::{fmt, marker::PhantomData, ops::Range};
+use std::{fmt, marker::PhantomData, ops::Range, time::Duration};
 
 use bytemuck::Pod;
 
@@ -87,9 +87,26 @@ impl<'a> Packer<'a> {
     /// Leases one batch, as [`Pool::lease`] does, and copies the pushed slices into it, on up to
     /// four threads if they are megabytes. Reserved parts and the gaps are not cleared.
     pub fn pack(&self, pool: &Pool) -> Result<Lease<u8>> {
-        // A block is aligned as its length is.
-        let bytes = self.bytes.checked_next_multiple_of(self.align.max(1)).unwrap_or(usize::MAX);
-        let mut batch = pool.lease(bytes)?;
+        Ok(self.fill(pool.lease(self.len())?))
+    }
+
+    /// As [`pack`](Self::pack), waiting for other holders as [`Pool::lease_timeout`] does.
+    pub fn pack_timeout(&self, pool: &Pool, timeout: Duration) -> Result<Lease<u8>> {
+        Ok(self.fill(pool.lease_timeout(self.len(), timeout)?))
+    }
+
+    /// As [`pack`](Self::pack), waiting for other holders as [`Pool::lease_async`] does. The slices
+    /// are copied in the task.
+    pub async fn pack_async(&self, pool: &Pool) -> Result<Lease<u8>> {
+        Ok(self.fill(pool.lease_async(self.len()).await?))
+    }
+
+    /// The length of a batch. It is rounded up, since a block is aligned as its length is.
+    pub(crate) fn len(&self) -> usize {
+        self.bytes.checked_next_multiple_of(self.align.max(1)).unwrap_or(usize::MAX)
+    }
+
+    fn fill(&self, mut batch: Lease<u8>) -> Lease<u8> {
         // A core copies a megabyte in twice the time that a thread takes to start.
         let threads = (self.copies.iter().map(|(_, data)| data.len()).sum::<usize>() / MIB).min(4);
         let (mut rest, mut base) = (&mut batch[..], 0);
@@ -103,7 +120,7 @@ impl<'a> Packer<'a> {
                 bytes[start - base..][..data.len()].copy_from_slice(data);
             }
         });
-        Ok(batch)
+        batch
     }
 }
 
@@ -122,7 +139,8 @@ impl Lease<u8> {
     /// One part of a packed batch.
     ///
     /// It fails only if the part is out of bounds or misaligned. A lease does not remember its
-    /// layout, so a part from another [`Packer`] gives whatever bytes lie at its place.
+    /// layout, so a part from another [`Packer`] gives whatever bytes lie at its place. A
+    /// [`Batch`](crate::Batch) does remember.
     pub fn part<T: Pod>(&self, part: Part<T>) -> Result<&[T]> {
         let bytes = flight::resolve(part.bytes(), self.len())?;
         bytemuck::try_cast_slice(&self[bytes]).map_err(misaligned::<T>)

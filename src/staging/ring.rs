@@ -3,7 +3,9 @@
 //! Workers do the CPU's half of each piece. The calling thread queues every copy, since a
 //! per-thread stream is another stream on a worker.
 
-use std::{ops::Range, sync::Arc, thread, time::Duration};
+#![forbid(unsafe_code)]
+
+use std::{collections::VecDeque, sync::Arc, thread, time::Duration};
 
 use cudarc::driver::CudaStream;
 
@@ -11,25 +13,23 @@ use super::workers::Workers;
 use crate::{
     Error, InFlight, KIB, Lease, MIB, Pool, Result,
     carve::PAGE,
-    driver::copy::{Direction, Rows},
-    flight, os,
+    driver::copy::Direction,
+    flight::{self, Launch},
+    os,
 };
 
-/// Large enough that queuing a copy is cheap beside it, and small enough to fill the ring soon.
-pub(super) const MAX_PIECE: usize = 2 * MIB;
+/// Large enough that queuing a copy is cheap beside it, and small enough that the ring stays in the
+/// processor's caches. A cached file loaded at 37 GB/s with this, 24 with twice it, and 34 with half.
+pub(super) const MAX_PIECE: usize = MIB;
 const MIN_PIECE: usize = 256 * KIB;
 /// Twelve cores copy about as fast as a PCIe 5 link.
 const MAX_WORKERS: usize = 12;
 /// One with each worker, one on the link, and one to hide the hand-overs between them.
 const LEASES_PER_WORKER: usize = 3;
+/// One thread is far slower than the link, so two leases of this many bytes in all keep it supplied.
+const WITHOUT_WORKERS: usize = 2 * MAX_PIECE;
 /// From this size, going through ordinary memory costs milliseconds, which is worth a warning.
 const WORTH_A_WARNING: usize = 16 * MIB;
-
-/// Where one piece lies in its lease, and in the device range.
-pub(super) struct Offsets {
-    pub(super) host: Range<usize>,
-    pub(super) device: usize,
-}
 
 enum RingLease {
     Ready(Lease<u8>),
@@ -52,6 +52,13 @@ pub(super) struct Ring {
     workers: usize,
 }
 
+fn ordinary_pool(total: usize) -> Result<Pool> {
+    if total >= WORTH_A_WARNING {
+        tracing::warn!(total, "the pool is full, so a copy goes through ordinary memory");
+    }
+    Pool::builder().limit(16 * MAX_PIECE).build_unpinned()
+}
+
 impl Ring {
     /// Leases for moving `total` bytes: the pool's if it has any to spare, or else ordinary memory.
     pub(super) fn new(pool: &Pool, total: usize) -> Result<Ring> {
@@ -63,22 +70,23 @@ impl Ring {
     /// It never queues. A cache keeps its pool full for good, and the caller may even be the one
     /// who holds all of it.
     pub(super) fn from_pool(pool: &Pool, total: usize) -> Result<Option<Ring>> {
-        match Ring::lease(pool, total) {
+        Ring::unless_full(Ring::lease(pool, total, MAX_WORKERS))
+    }
+
+    /// Leases of unpinned memory, which the driver copies at its own speed.
+    pub(super) fn ordinary(total: usize) -> Result<Ring> {
+        Ring::lease(&ordinary_pool(total)?, total, MAX_WORKERS)
+    }
+
+    fn unless_full(ring: Result<Ring>) -> Result<Option<Ring>> {
+        match ring {
             Err(Error::Timeout { .. } | Error::OutOfMemory { .. }) => Ok(None),
             ring => ring.map(Some),
         }
     }
 
-    /// Leases of unpinned memory, which the driver copies at its own speed.
-    pub(super) fn ordinary(total: usize) -> Result<Ring> {
-        if total >= WORTH_A_WARNING {
-            tracing::warn!(total, "the pool is full, so a copy goes through ordinary memory");
-        }
-        Ring::lease(&Pool::builder().limit(8 * MAX_PIECE).build_unpinned()?, total)
-    }
-
-    fn lease(pool: &Pool, total: usize) -> Result<Ring> {
-        let workers = os::threads::cores().min(MAX_WORKERS).min(total / MIB);
+    fn lease(pool: &Pool, total: usize, most_workers: usize) -> Result<Ring> {
+        let workers = os::threads::cores().min(most_workers).min(total / MIB);
         let wanted = (workers * LEASES_PER_WORKER).max(2);
         let smallest = total.min(MIN_PIECE).next_power_of_two();
         let piece = (total / wanted).clamp(smallest, MAX_PIECE).min(pool.limit() / 8).max(PAGE);
@@ -96,53 +104,49 @@ impl Ring {
         Ok(Ring { workers: workers.min(leases.len() - 1), leases, piece })
     }
 
+    /// As [`Self::new`], where the calling thread does the CPU's half of every piece, in order.
+    pub(super) fn without_workers(pool: &Pool, total: usize) -> Result<Ring> {
+        let lease = |pool: &Pool| Ring::lease(pool, total.min(WITHOUT_WORKERS), 0);
+        Ring::unless_full(lease(pool))?.map_or_else(|| lease(&ordinary_pool(total)?), Ok)
+    }
+
     /// Moves every piece, and returns when all have arrived. `work` fills a lease before it goes
-    /// up, or empties it after it has come down. If it panics, so does this call.
-    ///
-    /// # Safety
-    ///
-    /// Each piece's offsets lie within a lease, and within a device buffer at `device` that an open
-    /// submission on `stream` has taken for this direction.
-    pub(super) unsafe fn run<P: Send>(
+    /// up, or empties it after it has come down. If it panics, so does this call. `queue` runs on
+    /// the calling thread, and queues the piece's copies.
+    pub(super) fn run<P: Send>(
         self,
         direction: Direction,
-        device: u64,
         stream: &Arc<CudaStream>,
-        mut pieces: impl Iterator<Item = (Offsets, P)>,
-        work: impl Fn(P, &mut [u8]) -> Result<()> + Sync,
+        mut pieces: impl Iterator<Item = Result<P>>,
+        work: impl Fn(&mut P, &mut [u8]) -> Result<()> + Sync,
+        mut queue: impl FnMut(&P, &mut Launch<'_, Lease<u8>>) -> Result<()>,
     ) -> Result<()> {
         // Queues the copy if this is its turn: before the work for `Down`, and after it for `Up`.
-        let copy = |turn, entry: RingLease, offsets: &Offsets| match turn == direction {
+        let mut copy = |turn, entry: RingLease, piece: &P| match turn == direction {
             false => Ok(entry),
-            true => flight::launch(entry.wait()?, stream, |launch| {
-                let (host, device) =
-                    (launch.extent().0 + offsets.host.start, device + offsets.device as u64);
-                // SAFETY: `run` is given only offsets that lie within both a lease and the device
-                // buffer, which a submission keeps in order. A lease is writable.
-                unsafe { launch.copy(direction, Rows::one(host, device, offsets.host.len())) }
-            })
-            .map(RingLease::InFlight)
-            .map_err(Error::without_buffer),
+            true => flight::launch(entry.wait()?, stream, |launch| queue(piece, launch))
+                .map(RingLease::InFlight)
+                .map_err(Error::without_buffer),
         };
-        let job = |(entry, offsets, piece): (RingLease, Offsets, P)| {
+        let job = |(entry, mut piece): (RingLease, P)| {
             let mut lease = entry.wait()?;
-            work(piece, &mut lease).map(|()| (lease, offsets))
+            work(&mut piece, &mut lease).map(|()| (lease, piece))
         };
         thread::scope(|scope| {
             let mut workers = Workers::new(scope, self.workers, &job);
-            let mut leases: Vec<_> = self.leases.into_iter().map(RingLease::Ready).collect();
+            let mut leases: VecDeque<_> = self.leases.into_iter().map(RingLease::Ready).collect();
             loop {
                 while !leases.is_empty()
-                    && let Some((offsets, piece)) = pieces.next()
+                    && let Some(piece) = pieces.next().transpose()?
+                    && let Some(lease) = leases.pop_front()
                 {
-                    let entry = copy(Direction::Down, leases.swap_remove(0), &offsets)?;
-                    workers.give((entry, offsets, piece));
+                    workers.give((copy(Direction::Down, lease, &piece)?, piece));
                 }
                 let Some(result) = workers.next_result() else {
                     return leases.into_iter().try_for_each(|entry| entry.wait().map(drop));
                 };
-                let (lease, offsets) = result?;
-                leases.push(copy(Direction::Up, RingLease::Ready(lease), &offsets)?);
+                let (lease, piece) = result?;
+                leases.push_back(copy(Direction::Up, RingLease::Ready(lease), &piece)?);
             }
         })
     }

@@ -5,18 +5,29 @@ use std::sync::Arc;
 use bytemuck::Pod;
 use cudarc::driver::{CudaStream, DevicePtr, DevicePtrMut};
 
-use super::ring::{Offsets, Ring};
+use super::ring::Ring;
 use crate::{
-    Error, MIB, Pool, Result,
-    driver::copy::Direction,
-    flight::{Submission, direct},
+    Error, Lease, MIB, Pool, Result,
+    driver::copy::{Direction, Rows},
+    flight::{Launch, Submission, direct},
 };
 
 /// Below this, starting threads costs more than they gain over the driver's own staging.
 const DIRECT: usize = 16 * MIB;
 
-fn offsets(index: usize, piece: usize, len: usize) -> Offsets {
-    Offsets { host: 0..len, device: index * piece }
+/// Queues the copy of the `len` bytes at the start of a lease.
+///
+/// # Safety
+///
+/// The lease is that long. So is the range at `device`, in a buffer that a submission has taken.
+unsafe fn copy(
+    direction: Direction,
+    launch: &mut Launch<'_, Lease<u8>>,
+    device: u64,
+    len: usize,
+) -> Result<()> {
+    // SAFETY: the caller has checked both sides, and a lease is writable.
+    unsafe { launch.copy(direction, Rows::one(launch.extent().0, device, len)) }
 }
 
 impl Pool {
@@ -39,14 +50,17 @@ impl Pool {
         let mut submission = Submission::open(stream)?;
         let (device, ring) = (submission.write(dst)?, Ring::new(self, size_of_val(src))?);
         let (bytes, size): (&[u8], _) = (bytemuck::cast_slice(src), ring.piece);
-        let pieces =
-            bytes.chunks(size).enumerate().map(|(i, piece)| (offsets(i, size, piece.len()), piece));
-        let fill = |piece: &[u8], lease: &mut [u8]| {
-            lease[..piece.len()].copy_from_slice(piece);
-            Ok(())
-        };
-        // SAFETY: the pieces are at most a lease long, and add up to no more than `dst`.
-        unsafe { ring.run(Direction::Up, device, stream, pieces, fill) }
+        ring.run(
+            Direction::Up,
+            stream,
+            bytes.chunks(size).zip((device..).step_by(size)).map(Ok),
+            |(piece, _), lease| {
+                lease[..piece.len()].copy_from_slice(piece);
+                Ok(())
+            },
+            // SAFETY: the pieces are at most a lease long, and add up to no more than `dst`.
+            |(piece, at), launch| unsafe { copy(Direction::Up, launch, *at, piece.len()) },
+        )
     }
 
     /// Fills ordinary memory from the start of `src`, as [`upload_slice`](Self::upload_slice)
@@ -64,15 +78,16 @@ impl Pool {
         let mut submission = Submission::open(stream)?;
         let (device, ring) = (submission.read(src)?, Ring::new(self, size_of_val(dst))?);
         let (bytes, size): (&mut [u8], _) = (bytemuck::cast_slice_mut(dst), ring.piece);
-        let pieces = bytes
-            .chunks_mut(size)
-            .enumerate()
-            .map(|(i, piece)| (offsets(i, size, piece.len()), piece));
-        let empty = |piece: &mut [u8], lease: &mut [u8]| {
-            piece.copy_from_slice(&lease[..piece.len()]);
-            Ok(())
-        };
-        // SAFETY: the pieces are at most a lease long, and add up to no more than `src`.
-        unsafe { ring.run(Direction::Down, device, stream, pieces, empty) }
+        ring.run(
+            Direction::Down,
+            stream,
+            bytes.chunks_mut(size).zip((device..).step_by(size)).map(Ok),
+            |(piece, _), lease| {
+                piece.copy_from_slice(&lease[..piece.len()]);
+                Ok(())
+            },
+            // SAFETY: the pieces are at most a lease long, and add up to no more than `src`.
+            |(piece, at), launch| unsafe { copy(Direction::Down, launch, *at, piece.len()) },
+        )
     }
 }

@@ -6,8 +6,13 @@
 #[macro_use]
 mod support;
 
+#[allow(dead_code, reason = "the suite tests only how the example reads")]
+#[path = "../../examples/common/records.rs"]
+mod records;
+
 mod accounting;
 mod buffers;
+mod checkpoints;
 mod contract;
 mod copies;
 mod crowding;
@@ -15,9 +20,11 @@ mod device;
 mod device_order;
 mod environment;
 mod faults;
+mod files;
 mod futures;
 mod graphs;
 mod limits;
+mod loader;
 mod model;
 mod operating;
 mod order;
@@ -25,6 +32,7 @@ mod order_costs;
 mod paged;
 mod ranges;
 mod registered;
+mod resizing;
 mod reuse;
 mod soak;
 mod sources;
@@ -39,6 +47,10 @@ fn main() -> std::process::ExitCode {
         ranges::tests,
         paged::tests,
         graphs::tests,
+        loader::tests,
+        resizing::tests,
+        checkpoints::tests,
+        files::tests,
         buffers::tests,
         contract::tests,
         futures::tests,

@@ -2,7 +2,6 @@
 
 use std::{
     fs::File,
-    io::Write,
     sync::atomic::{AtomicBool, Ordering::SeqCst},
 };
 
@@ -10,15 +9,6 @@ use crate::support::*;
 
 /// The shortest copy of ordinary memory that goes through leases.
 const STAGED: usize = 16 * MIB;
-
-/// Beside the test binary, since `/tmp` is often a file system without direct reads.
-fn file_of(bytes: &[u8]) -> tempfile::NamedTempFile {
-    let mut file =
-        tempfile::NamedTempFile::new_in(std::env::current_exe().unwrap().parent().unwrap())
-            .unwrap();
-    file.write_all(bytes).unwrap();
-    file
-}
 
 fn round_trip(pool: &Pool, stream: &Arc<CudaStream>, len: usize) {
     let (data, mut slice, mut back) =
@@ -221,6 +211,32 @@ tests!(
             parts.into_iter().zip(&slices).all(|(part, slice)| batch.part(part).unwrap() == slice)
         );
         assert!(Packer::new().pack(&unpinned(MIB)).unwrap().is_empty());
+    }
+
+    #[needs(Driver)]
+    fn packing_and_uploading_can_wait_for_other_holders() {
+        let (pool, stream) = setup(MIB);
+        let (device, mut packer) = (device_pool(stream.context(), MIB), Packer::new());
+        let (labels, brief) = (packer.push(&[7_i64, -8]), Duration::from_millis(1));
+        let held = (filled(&pool, 0, MIB), device.lease::<u8>(MIB, &stream).unwrap());
+        refused!(packer.pack_timeout(&pool, brief), Error::Timeout { .. });
+        let mut packing = Box::pin(packer.pack_async(&pool));
+        assert!(poll_once(&mut packing).is_pending());
+        drop(held.0);
+
+        let mut error = refused!(
+            device.upload_timeout(block_on(packing).unwrap(), &stream, brief),
+            Error::Timeout { pool: PoolKind::Device(0), .. }
+        );
+        let mut uploading =
+            Box::pin(device.upload_async::<u8>(error.take_buffer().unwrap(), &stream));
+        assert!(poll_once(&mut uploading).is_pending());
+        drop(held.1);
+        let timed =
+            device.upload_timeout(packer.pack_timeout(&pool, FOREVER).unwrap(), &stream, FOREVER);
+        for batch in [block_on(uploading), timed] {
+            assert_eq!(read(&stream, &batch.unwrap().part(labels).unwrap()), [7, -8]);
+        }
     }
 
     #[needs(Driver)]

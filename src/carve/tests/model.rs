@@ -90,8 +90,8 @@ impl Model {
     fn check(&self, only_runs: bool) {
         let (heap, mut gaps) = (&self.heap, self.gaps());
         gaps.retain(|&gap| gap > 0);
-        assert_eq!(heap.reserved(), self.chunks.iter().map(Range::len).sum());
-        assert_eq!(heap.taken(), self.held.iter().map(|block| block.size()).sum());
+        assert_eq!(heap.reserved(), self.chunks.iter().map(Range::len).sum::<usize>());
+        assert_eq!(heap.taken(), self.held.iter().map(|block| block.size()).sum::<usize>());
         assert!(heap.reserved() <= self.limit);
         let mut census = BTreeMap::new();
         self.held.iter().for_each(|block| *census.entry(block.class).or_default() += 1);

@@ -218,7 +218,7 @@ fn no_block_is_lost_or_doubled() {
                 }
             }
             let bytes = depot.bytes() + caches.iter().map(ThreadCache::bytes).sum::<usize>();
-            assert_eq!(bytes, cached.iter().map(|(.., class)| class.size()).sum());
+            assert_eq!(bytes, cached.iter().map(|(.., class)| class.size()).sum::<usize>());
         }
         let mut give = |freed| assert!(cached.remove(&key(freed)));
         caches.iter_mut().for_each(|cache| cache.drain(&mut give));

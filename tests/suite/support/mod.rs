@@ -87,6 +87,14 @@ pub fn random(seed: u64, len: usize) -> Vec<u8> {
     bytes
 }
 
+/// Beside the test binary, since `/tmp` is often a file system without direct reads.
+pub fn file_of(bytes: &[u8]) -> tempfile::NamedTempFile {
+    let folder = std::env::current_exe().unwrap().with_file_name("");
+    let mut file = tempfile::NamedTempFile::new_in(folder).unwrap();
+    io::Write::write_all(&mut file, bytes).unwrap();
+    file
+}
+
 pub fn filled(pool: &Pool, byte: u8, len: usize) -> Lease<u8> {
     let mut lease = pool.lease(len).unwrap();
     lease.fill(byte);
