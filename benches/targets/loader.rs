@@ -10,7 +10,7 @@ use std::{
 
 use anyhow::Result;
 use pinpool::{
-    DevicePool, GIB, KIB, Loader, Pool,
+    DevicePool, GIB, KIB, Loader, MIB, Pool,
     cudarc::driver::{CudaSlice, CudaStream, PinnedHostSlice, sys::CUevent_flags},
 };
 
@@ -86,7 +86,11 @@ pub fn run(gpu: &Gpu) -> Result<()> {
         })
     };
     let mut rings = (0..workers).map(ring).collect::<Result<Vec<_>>>()?;
-    let (pool, device, compute) = (Pool::new(gpu)?, DevicePool::new(gpu)?, gpu.new_stream()?);
+    // Two batches a worker are pinned beforehand, as for the ring.
+    let memory = 2 * workers * (BATCH * RECORD).next_multiple_of(2 * MIB);
+    let pool = Pool::builder().limit(memory).reserve(memory).build(gpu)?;
+    let (device, compute) =
+        (DevicePool::builder().reserve(2 * memory).build(gpu)?, gpu.new_stream()?);
     let builder = pool.loader().device(&device, &gpu.new_stream()?).workers(workers);
     let (mut input, order) = (device.lease::<u8>(BATCH * RECORD, &compute)?, records.shuffled(1));
     let mut in_order = || {
@@ -103,7 +107,6 @@ pub fn run(gpu: &Gpu) -> Result<()> {
             ("pinpool", &mut in_order),
         ],
     )?;
-    row("loader/pinned", "MiB", [pool.stats().peak_reserved as f64 / pinpool::MIB as f64]);
     for (name, waits) in [("runs_ahead", false), ("waits_each_step", true)] {
         let sample = |_| idle_share(records.epoch(&builder, 1, BATCH)?, &device, &compute, waits);
         row(
