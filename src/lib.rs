@@ -11,6 +11,8 @@
 
 #[cfg(feature = "safetensors")]
 pub mod checkpoint;
+// Blocks that other languages hold by address.
+mod foreign;
 // The data loader.
 mod loader;
 
@@ -79,8 +81,9 @@ pub use crate::{
         DeviceBuilder, DeviceLease, DevicePool, DeviceView, DeviceViewMut, KernelArg, PendingSlice,
     },
     driver::{MemoryKind, PointerInfo, context, pointer_info},
-    error::{Error, PoolKind, Result, Returned, Shortage},
+    error::{Error, ErrorKind, PoolKind, Result, Returned, Shortage},
     flight::{Buffer, CopyRange, InFlight, Loan, Pitched, WorkResult},
+    foreign::RawBlocks,
     graph::{Capture, CapturedView, DeviceKey, Graph, HostKey},
     host::{Builder, Config, Lease, LeaseBox, Pool, SharedLease, Writer},
     loader::{Batch, Draft, Loader, LoaderBuilder, Parts},

@@ -155,6 +155,11 @@ impl Heap {
         self.chunks.values_mut().for_each(|chunk| chunk.is_reserve = true);
     }
 
+    /// Every chunk, in order of address.
+    pub(crate) fn chunks(&self) -> Vec<Range<usize>> {
+        self.chunks.iter().map(|(&addr, chunk)| addr..addr + chunk.len).collect()
+    }
+
     /// The chunks with nothing taken from them: shortest first, then from the highest address.
     pub(crate) fn free_chunks(&self) -> Vec<Range<usize>> {
         let mut chunks: Vec<_> =

@@ -17,6 +17,7 @@ mod switch;
 mod tests;
 
 use std::{
+    ops::Range,
     sync::{Arc, Weak},
     time::Duration,
 };
@@ -132,6 +133,11 @@ impl<T: Tier> Central<T> {
 
     pub(crate) fn limit(&self) -> usize {
         self.limit
+    }
+
+    /// The addresses of every chunk. A forked child has none.
+    pub(crate) fn chunks(&self) -> Vec<Range<usize>> {
+        if self.process.forked() { Vec::new() } else { self.lock().heap.chunks() }
     }
 
     /// Another owner of this struct, for a caller that may be about to drop the last one.

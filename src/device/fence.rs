@@ -11,7 +11,9 @@ use parking_lot::Mutex;
 
 use super::alias;
 use crate::{
-    driver::{self, EventRef, Fault, RestoreContextOnDrop, Scope, StreamId, StreamState},
+    driver::{
+        self, EventRef, Fault, RestoreContextOnDrop, Scope, StreamId, StreamRef, StreamState,
+    },
     flight::Guards,
 };
 
@@ -94,6 +96,16 @@ impl Recorder {
         stream: &CudaStream,
         id: StreamId,
     ) -> Result<Arc<Fence>, Fault> {
+        // SAFETY: the stream is of this context. The alias is used only in `Fence::guard`, while
+        // the caller borrows a stream with this handle.
+        self.new_fence(id, unsafe { alias::of(&self.tracker, stream) })
+    }
+
+    fn new_fence(
+        self: &Arc<Self>,
+        id: StreamId,
+        alias: Option<Arc<CudaStream>>,
+    ) -> Result<Arc<Fence>, Fault> {
         let event = match self.unused_events.pop() {
             Some(event) => event,
             None => {
@@ -106,11 +118,19 @@ impl Recorder {
                 })?
             }
         };
-        // SAFETY: the stream is of this context. The alias is used only in `Fence::guard`, while
-        // the caller borrows a stream with this handle.
-        let alias = unsafe { alias::of(&self.tracker, stream) };
         let (event, recorder) = (ManuallyDrop::new(event), Arc::clone(self));
         Ok(Arc::new(Fence { event, stream: id, alias, recorder }))
+    }
+
+    /// A fence after all that is queued on a stream of someone else's, in this context.
+    pub(super) fn mark_foreign(
+        self: &Arc<Self>,
+        stream: StreamRef<'_>,
+        id: StreamId,
+    ) -> Result<Arc<Fence>, Fault> {
+        let fence = self.new_fence(id, None)?;
+        fence.event().record_on(stream, &Scope::enter(&self.context)?)?;
+        Ok(fence)
     }
 
     /// A fence after all that is queued on `stream` now. There is none if it is capturing.

@@ -13,7 +13,7 @@ use super::{
 };
 use crate::{
     Error, Result,
-    driver::{Fault, StreamState},
+    driver::{Fault, StreamId, StreamRef, StreamState},
     raw::RawTable,
 };
 
@@ -84,6 +84,19 @@ impl<T: Pod> DeviceLease<T> {
     /// Makes the block's later uses follow work that was queued without the lease's knowledge.
     pub(crate) fn follow(&mut self, work: Result<Arc<Fence>, Fault>) {
         self.claim.uses.get_mut().follow_fence(work);
+    }
+
+    /// Makes a stream of someone else's wait for all earlier work on the block.
+    pub(super) fn hold_back(&mut self, stream: StreamRef<'_>, id: StreamId) -> Result<(), Fault> {
+        let recorder = Arc::clone(&self.claim.owner().recorder);
+        self.claim.uses.get_mut().hold_back_foreign(&recorder, stream, id)
+    }
+
+    /// Makes the block's later uses follow all that is queued on a stream of someone else's.
+    pub(crate) fn outlast(&self, stream: StreamRef<'_>, id: StreamId) -> Result<()> {
+        let fence = self.claim.owner().recorder.mark_foreign(stream, id)?;
+        self.claim.uses.lock().follow_fence(Ok(fence));
+        Ok(())
     }
 
     /// Gives up the guard but keeps the block, until [`from_raw`](Self::from_raw) is given this

@@ -14,7 +14,7 @@ use crate::{
     ClassStats, Error, Lease, Result, Stats,
     carve::{Block, Class},
     central::Wait,
-    driver::{self, Fault, RestoreContextOnDrop, StreamId, StreamState},
+    driver::{self, Fault, RestoreContextOnDrop, StreamId, StreamRef, StreamState},
     flight,
 };
 
@@ -253,6 +253,28 @@ impl DevicePool {
         )
     }
 
+    /// Leases for a stream of someone else's in this pool's context, which is made to wait for the
+    /// block's earlier work.
+    pub(crate) fn lease_for_foreign(
+        &self,
+        len: usize,
+        stream: StreamRef<'_>,
+        wait: Wait,
+    ) -> Result<DeviceLease<u8>> {
+        // A lease must name a stream of cudarc's, though nothing is queued on this one.
+        let (home, nominal) = (stream.state()?.refuse_capture()?, self.context().default_stream());
+        let request =
+            self.request(Layout::new::<u8>(), len, &nominal, |_| Ok(StreamState::Running(home)))?;
+        let mut lease = self.serve(&request, wait)?;
+        lease.hold_back(stream, home)?;
+        Ok(lease)
+    }
+
+    #[inline]
+    pub(crate) fn context(&self) -> &Arc<CudaContext> {
+        &self.shares[0].0.recorder.context
+    }
+
     #[inline(always)]
     fn serve<T: Pod>(&self, request: &Request<'_>, wait: Wait) -> Result<DeviceLease<T>> {
         let Some(class) = request.class else { return Ok(self.finish(request, None)) };
@@ -275,7 +297,7 @@ impl DevicePool {
         stream: &'a Arc<CudaStream>,
         state: impl FnOnce(&Arc<CudaStream>) -> Result<StreamState, Fault>,
     ) -> Result<Request<'a>> {
-        driver::same_context(&self.shares[0].0.recorder.context, stream)?;
+        driver::same_context(self.context(), stream)?;
         let home = state(stream)?.refuse_capture()?;
         let bytes = element.size() as u128 * len as u128;
         let padded =
@@ -338,7 +360,7 @@ fn upload_into<T: Pod>(
 
 impl fmt::Debug for DevicePool {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let device = self.shares[0].0.recorder.context.ordinal();
+        let device = self.context().ordinal();
         f.debug_struct("DevicePool")
             .field("device", &device)
             .field("limit", &self.core().limit())

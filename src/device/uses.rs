@@ -10,7 +10,7 @@ use super::{
     fence::{Fence, Recorder},
     lease_fences::{FEW, LeaseFences},
 };
-use crate::driver::{Fault, Scope, StreamId, StreamState, stream};
+use crate::driver::{Fault, Scope, StreamId, StreamRef, StreamState, stream};
 
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub(super) enum Access {
@@ -106,6 +106,25 @@ impl Uses {
             }
         }
         self.current.fence(access, (stream, id), make).map(Some)
+    }
+
+    /// Orders a stream of someone else's after all earlier work.
+    pub(super) fn hold_back_foreign(
+        &mut self,
+        recorder: &Arc<Recorder>,
+        stream: StreamRef<'_>,
+        id: StreamId,
+    ) -> Result<(), Fault> {
+        self.record_lease_stream(recorder);
+        if let Some(Retired::Lost(Some(fault))) = self.retired {
+            return Err(fault);
+        }
+        if self.inherited.len() > FEW {
+            self.inherited.retain(|fence| !fence.is_done());
+        }
+        let (scope, mut others) =
+            (Scope::enter(stream.context)?, self.fences().filter(|fence| !fence.stream.is(id)));
+        others.try_for_each(|earlier| earlier.event().hold_back_on(stream, &scope))
     }
 
     /// Notes that one of cudarc's guards will record a use. If that fails, only the recorder sees it.

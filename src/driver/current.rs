@@ -114,6 +114,18 @@ impl<T: BindsContextOnDrop> Drop for RestoreContextOnDrop<T> {
     }
 }
 
+/// Runs a call that may change the thread's context, or start the driver, and then changes it back.
+pub(crate) fn keeping_current<R>(call: impl FnOnce() -> R) -> R {
+    // A driver that has not been started has no context.
+    let before = current().unwrap_or(ptr::null_mut());
+    let result = call();
+    if current().is_ok_and(|now| now != before) {
+        // SAFETY: this is null, or the context that the thread had a moment ago.
+        _ = unsafe { cuCtxSetCurrent(before) };
+    }
+    result
+}
+
 #[cold]
 fn drop_last(last: impl BindsContextOnDrop) {
     if check_process().is_err() {

@@ -4,7 +4,7 @@ use std::{ptr, sync::Arc};
 
 use cudarc::driver::{CudaContext, CudaEvent, CudaStream};
 
-use super::{RestoreContextOnDrop, Scope, api::*, sys::*};
+use super::{RestoreContextOnDrop, Scope, StreamRef, api::*, sys::*};
 use crate::os::backoff::Backoff;
 
 /// An event that, unlike cudarc's, leaves the thread's context and any parked error alone.
@@ -59,15 +59,24 @@ impl<'a> From<&'a CudaEvent> for EventRef<'a> {
 impl EventRef<'_> {
     /// Marks the end of all that is queued on `stream`, a stream of this event's context.
     #[inline]
-    pub(crate) fn record(self, stream: &CudaStream, _: &Scope<'_>) -> Result<(), Fault> {
+    pub(crate) fn record(self, stream: &CudaStream, scope: &Scope<'_>) -> Result<(), Fault> {
+        self.record_on(stream.into(), scope)
+    }
+
+    #[inline]
+    pub(crate) fn record_on(self, stream: StreamRef<'_>, _: &Scope<'_>) -> Result<(), Fault> {
         // SAFETY: both handles are borrowed from live owners.
-        unsafe { cuEventRecord(self.handle, stream.cu_stream().cast()) }
+        unsafe { cuEventRecord(self.handle, stream.handle) }
     }
 
     /// Holds back later work on `stream` until the mark that the event has now is reached.
-    pub(crate) fn hold_back(self, stream: &CudaStream, _: &Scope<'_>) -> Result<(), Fault> {
+    pub(crate) fn hold_back(self, stream: &CudaStream, scope: &Scope<'_>) -> Result<(), Fault> {
+        self.hold_back_on(stream.into(), scope)
+    }
+
+    pub(crate) fn hold_back_on(self, stream: StreamRef<'_>, _: &Scope<'_>) -> Result<(), Fault> {
         // SAFETY: both handles are borrowed from live owners.
-        unsafe { cuStreamWaitEvent(stream.cu_stream().cast(), self.handle, EVENT_WAIT_DEFAULT) }
+        unsafe { cuStreamWaitEvent(stream.handle, self.handle, EVENT_WAIT_DEFAULT) }
     }
 
     pub(crate) fn is_done(self) -> Result<bool, Fault> {

@@ -8,7 +8,7 @@ use std::{
     },
 };
 
-use cudarc::driver::CudaStream;
+use cudarc::driver::{CudaContext, CudaStream};
 
 use super::{Scope, api::*, sys::*};
 use crate::{Error, Result, error::Returned};
@@ -23,6 +23,35 @@ pub(crate) fn is_per_thread(stream: &CudaStream) -> bool {
 #[inline]
 pub(crate) fn is_default(stream: &CudaStream) -> bool {
     stream.cu_stream().addr() <= STREAM_PER_THREAD
+}
+
+/// A live stream, whether or not cudarc has an object for it.
+#[derive(Clone, Copy)]
+pub(crate) struct StreamRef<'a> {
+    pub(super) handle: Handle,
+    pub(crate) context: &'a Arc<CudaContext>,
+}
+
+impl<'a> StreamRef<'a> {
+    /// # Safety
+    ///
+    /// The handle is a stream of this context, or a default stream, for as long as this is used.
+    pub(crate) unsafe fn foreign(context: &'a Arc<CudaContext>, handle: Handle) -> StreamRef<'a> {
+        StreamRef { handle, context }
+    }
+
+    pub(crate) fn state(self) -> Result<StreamState, Fault> {
+        check_process().map_err(|_| Fault { call: "cuStreamIsCapturing", code: Fault::FORKED })?;
+        let _scope = Scope::enter(self.context)?;
+        StreamState::ask(self)
+    }
+}
+
+impl<'a> From<&'a CudaStream> for StreamRef<'a> {
+    #[inline]
+    fn from(stream: &'a CudaStream) -> StreamRef<'a> {
+        StreamRef { handle: stream.cu_stream().cast(), context: stream.context() }
+    }
 }
 
 /// A stream's identity. A handle is none: handles are reused, and threads share one.
@@ -40,11 +69,12 @@ impl StreamId {
     }
 
     /// A key for a driver that has no stream ids.
-    fn guess(stream: &CudaStream) -> StreamId {
+    fn guess(stream: StreamRef<'_>) -> StreamId {
         static THREADS: AtomicU64 = AtomicU64::new(1);
         thread_local!(static THREAD: u64 = THREADS.fetch_add(1, Relaxed));
-        let thread = if is_per_thread(stream) { THREAD.with(|n| n << 48) } else { 0 };
-        let handles = stream.cu_stream().addr() + stream.context().cu_ctx().addr();
+        let thread =
+            if stream.handle.addr() == STREAM_PER_THREAD { THREAD.with(|n| n << 48) } else { 0 };
+        let handles = stream.handle.addr() + stream.context.cu_ctx().addr();
         StreamId { key: thread ^ handles as u64, exact: false }
     }
 }
@@ -70,12 +100,11 @@ impl StreamState {
         check_process().map_err(|_| Fault { call: "cuStreamIsCapturing", code: Fault::FORKED })?;
         // Entering a context takes a process-wide lock, and only default streams need one.
         if !is_default(stream)
-            && let Ok(state) = Self::ask(stream)
+            && let Ok(state) = Self::ask(stream.into())
         {
             return Ok(state);
         }
-        let _scope = Scope::enter(stream.context())?;
-        Self::ask(stream)
+        StreamRef::from(stream).state()
     }
 
     /// As [`Self::of`], with one driver call fewer if this thread asked about that object last.
@@ -89,7 +118,7 @@ impl StreamState {
         };
         if let Ok(Some(id)) = LAST.try_with(recall)
             && check_process().is_ok()
-            && let Ok(false) = is_capturing(stream)
+            && let Ok(false) = is_capturing((&**stream).into())
         {
             return Ok(StreamState::Running(id));
         }
@@ -121,11 +150,11 @@ impl StreamState {
     }
 
     #[inline]
-    fn ask(stream: &CudaStream) -> Result<StreamState, Fault> {
+    fn ask(stream: StreamRef<'_>) -> Result<StreamState, Fault> {
         if is_capturing(stream)? {
             return Ok(StreamState::Capturing);
         }
-        let (handle, mut key) = (stream.cu_stream().cast(), 0);
+        let (handle, mut key) = (stream.handle, 0);
         // SAFETY: the stream is alive, and `key` outlives the call.
         match unsafe { cuStreamGetId(handle, &mut key) } {
             Err(Fault { code: Fault::MISSING, .. }) => Ok(StreamId::guess(stream)),
@@ -136,10 +165,10 @@ impl StreamState {
 }
 
 #[inline]
-fn is_capturing(stream: &CudaStream) -> Result<bool, Fault> {
+fn is_capturing(stream: StreamRef<'_>) -> Result<bool, Fault> {
     let mut status = 0;
     // SAFETY: the stream is alive, and `status` outlives the call.
-    match unsafe { cuStreamIsCapturing(stream.cu_stream().cast(), &mut status) } {
+    match unsafe { cuStreamIsCapturing(stream.handle, &mut status) } {
         Err(Fault { code: Fault::CAPTURE_IMPLICIT, .. }) => Ok(true),
         result => result.map(|()| status != CAPTURE_STATUS_NONE),
     }

@@ -4,6 +4,7 @@ use std::{
     fmt, mem,
     pin::Pin,
     task::{Context, Poll},
+    time::{Duration, Instant},
 };
 
 use cudarc::driver::CudaStream;
@@ -12,6 +13,7 @@ use super::{Buffer, Marker, watcher::Interest};
 use crate::{
     Error, Result,
     driver::{self, Fault, Scope, StreamState},
+    os::backoff::Backoff,
 };
 
 /// A buffer that queued work is using. It gives no access to the bytes until that work has ended.
@@ -57,6 +59,19 @@ impl<B: Buffer> InFlight<B> {
         driver::check_process()?;
         let ended = self.marker().map_or(Ok(()), |marker| marker.event.get().wait());
         self.finish(ended)
+    }
+
+    /// Blocks until the work has ended or `timeout` has passed, and says whether it has ended.
+    /// If so, [`wait`](Self::wait) returns the buffer at once.
+    pub fn wait_timeout(&self, timeout: Duration) -> Result<bool> {
+        let (started, backoff) = (Instant::now(), Backoff::new());
+        while !self.is_done()? {
+            if started.elapsed() >= timeout {
+                return Ok(false);
+            }
+            backoff.pause_for_result();
+        }
+        Ok(true)
     }
 
     /// Makes later work on `stream`, of any device, wait for this work. The host does not wait.

@@ -10,7 +10,7 @@ use cudarc::driver::{CudaContext, CudaStream};
 use parking_lot::Mutex;
 
 use super::{Reads, Submission};
-use crate::driver::{Event, Fault, RestoreContextOnDrop, StreamId};
+use crate::driver::{Event, Fault, RestoreContextOnDrop, Scope, StreamId, StreamRef};
 
 /// Ticks once after each record call.
 static CLOCK: CachePadded<AtomicU64> = CachePadded::new(AtomicU64::new(0));
@@ -25,6 +25,18 @@ pub(crate) struct Position {
 }
 
 impl Position {
+    #[inline]
+    fn record(
+        event: &Event,
+        stream: StreamRef<'_>,
+        id: StreamId,
+        scope: &Scope<'_>,
+    ) -> Result<Position, Fault> {
+        let began = CLOCK.load(SeqCst);
+        event.get().record_on(stream, scope)?;
+        Ok(Position { stream: id, began, ended: CLOCK.fetch_add(1, SeqCst) })
+    }
+
     /// Whether this mark is certain to be reached before `later`. Marks that two threads recorded
     /// at the same time have no known order.
     pub(crate) fn precedes(self, later: Position) -> bool {
@@ -36,7 +48,8 @@ pub(crate) struct Marker {
     pub(crate) event: Arc<Event>,
     pub(crate) position: Position,
     /// Dropping a context's last stream would turn cudarc's own tracking off under the copy.
-    _stream: RestoreContextOnDrop<CudaStream>,
+    /// A stream that is not cudarc's has nothing to keep.
+    _stream: Option<RestoreContextOnDrop<CudaStream>>,
     _reads: Reads,
 }
 
@@ -44,15 +57,19 @@ impl Marker {
     #[inline]
     pub(crate) fn record(event: Arc<Event>, work: &Submission<'_>) -> Result<Marker, Fault> {
         let Submission { stream, id, scope, .. } = work;
-        let began = CLOCK.load(SeqCst);
-        event.get().record(stream, scope)?;
-        let position = Position { stream: *id, began, ended: CLOCK.fetch_add(1, SeqCst) };
-        Ok(Marker {
-            _reads: work.list_reads(&event),
-            event,
-            position,
-            _stream: RestoreContextOnDrop::new(stream),
-        })
+        let position = Position::record(&event, (&***stream).into(), *id, scope)?;
+        let _stream = Some(RestoreContextOnDrop::new(stream));
+        Ok(Marker { _reads: work.list_reads(&event), event, position, _stream })
+    }
+
+    /// A mark after all that is queued on a stream that may be gone before it is reached.
+    pub(crate) fn on_foreign(
+        event: Arc<Event>,
+        stream: StreamRef<'_>,
+        id: StreamId,
+    ) -> Result<Marker, Fault> {
+        let position = Position::record(&event, stream, id, &Scope::enter(stream.context)?)?;
+        Ok(Marker { event, position, _stream: None, _reads: Reads::default() })
     }
 
     /// The same mark, for another of the buffers that one piece of work uses.
@@ -60,7 +77,7 @@ impl Marker {
         Marker {
             event: Arc::clone(&self.event),
             position: self.position,
-            _stream: RestoreContextOnDrop::new(&self._stream),
+            _stream: self._stream.as_deref().map(RestoreContextOnDrop::new),
             _reads: Reads::default(),
         }
     }

@@ -47,8 +47,9 @@ impl Builder {
         Builder(Config { source: Some(source), ..self.0 })
     }
 
-    /// The NUMA node for [`Source::HugePages`] or [`Source::Expandable`]. The default is the one
-    /// nearest the GPU. Where binding fails, the pool logs why and works without it.
+    /// The NUMA node for [`Source::HugePages`], [`Source::Shared`] or [`Source::Expandable`]. The
+    /// default is the one nearest the GPU. Where binding fails, the pool logs why and works
+    /// without it.
     pub fn numa_node(self, node: u32) -> Builder {
         Builder(Config { numa_node: Some(node), ..self.0 })
     }

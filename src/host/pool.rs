@@ -1,6 +1,6 @@
 //! The handle of a host pool, and the ways to lease from it.
 
-use std::{alloc::Layout, fmt, sync::Arc, time::Duration};
+use std::{alloc::Layout, fmt, ops::Range, sync::Arc, time::Duration};
 
 use bytemuck::Pod;
 use cudarc::driver::{CudaContext, CudaStream, DevicePtr};
@@ -177,6 +177,11 @@ impl Pool {
     /// The blocks by size class. Counting them holds up other threads for some microseconds.
     pub fn class_stats(&self) -> ClassStats {
         if self.core.process.forked() { ClassStats::default() } else { self.core.class_stats() }
+    }
+
+    /// The addresses of the chunks that the pool has now, in order.
+    pub fn chunks(&self) -> Vec<Range<usize>> {
+        self.core.chunks()
     }
 
     #[cfg(feature = "__audit")]

@@ -9,7 +9,7 @@ use parking_lot::Mutex;
 use super::Lease;
 use crate::{
     Result,
-    driver::{Event, Fault},
+    driver::{Event, Fault, StreamId, StreamRef},
     flight::{HostBuffer, Marker, Owned, Tables, upload_methods},
 };
 
@@ -57,6 +57,19 @@ impl<T: Pod> Lease<T> {
 
 impl<T: Pod> SharedLease<T> {
     upload_methods!();
+
+    /// Keeps the block until all that is queued on a stream of someone else's has ended.
+    pub(crate) fn outlast(&self, stream: StreamRef<'_>, id: StreamId) -> Result<()> {
+        let marker = Marker::on_foreign(self.prepare(stream.context)?, stream, id)?;
+        let mut abandoned = self.0.abandoned.lock();
+        let earlier =
+            abandoned.markers.extract_if(.., |old| old.position.precedes(marker.position));
+        let earlier = Vec::from_iter(earlier);
+        abandoned.markers.push(marker);
+        drop(abandoned);
+        earlier.into_iter().for_each(|old| self.work_ended(old.event));
+        Ok(())
+    }
 
     fn lease(&self) -> &Lease<T> {
         self.0.lease.as_ref().expect("present until dropped")

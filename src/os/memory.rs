@@ -1,6 +1,6 @@
 //! Ordinary memory: how much there is, mapping it, and filling it.
 
-use std::{io, ops::Range, sync::LazyLock};
+use std::{fs::File, io, ops::Range, sync::LazyLock};
 
 use memmap2::MmapMut;
 use sysinfo::{MemoryRefreshKind, ProcessRefreshKind, ProcessesToUpdate, System};
@@ -37,6 +37,18 @@ impl Mapping {
         Ok(Mapping { map, addr })
     }
 
+    /// Memory that a forked child shares with its parent, so that a fork copies none of it.
+    pub(crate) fn shared(len: usize) -> io::Result<Mapping> {
+        let file = memory_file()?;
+        file.set_len(len as u64)?;
+        // SAFETY: the file has no name and is closed below, so only this mapping can change it.
+        let mut map = unsafe { MmapMut::map_mut(&file) }?;
+        // Few systems give shared memory huge pages, but those that do pin it much faster.
+        #[cfg(target_os = "linux")]
+        let _ = map.advise(memmap2::Advice::HugePage);
+        Ok(Mapping { addr: map.as_mut_ptr().expose_provenance(), map })
+    }
+
     /// Asks for huge pages, and keeps the memory out of forked children, which would otherwise
     /// have to copy every pinned page.
     pub(crate) fn prepare_for_pinning(&self) {
@@ -47,6 +59,20 @@ impl Mapping {
             }
         }
     }
+}
+
+/// An empty file in memory, with no name. The size of `/dev/shm` does not bound it.
+fn memory_file() -> io::Result<File> {
+    #[cfg(target_os = "linux")]
+    // SAFETY: the name is a C string, and a descriptor that comes back is new, so this owns it.
+    return unsafe {
+        match libc::memfd_create(c"pinpool".as_ptr(), libc::MFD_CLOEXEC | libc::MFD_ALLOW_SEALING) {
+            -1 => Err(io::Error::last_os_error()),
+            descriptor => Ok(std::os::fd::FromRawFd::from_raw_fd(descriptor)),
+        }
+    };
+    #[cfg(not(target_os = "linux"))]
+    return Err(io::ErrorKind::Unsupported.into());
 }
 
 /// Sets every byte of `range`.

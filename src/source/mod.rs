@@ -2,8 +2,8 @@
 
 mod allocated;
 mod expandable;
-mod huge_pages;
 mod hygiene;
+mod mapped;
 mod unpinned;
 
 use std::{ops::Range, str::FromStr, sync::Arc};
@@ -25,7 +25,7 @@ const PINNING: &str = "pinning host memory";
 /// The first chunks of a large pool: 13 ms to pin, and room for hundreds of typical leases.
 const MAX_FIRST_STEP: usize = 32 * MIB;
 
-/// The kind of memory in a [`Pool`](crate::Pool). All three pinned kinds copy at the same speed.
+/// The kind of memory in a [`Pool`](crate::Pool). All the pinned kinds copy at the same speed.
 ///
 /// ```
 /// use pinpool::{Pool, Source};
@@ -52,6 +52,10 @@ pub enum Source {
     /// [`Lease::prefetch_to_device`](crate::Lease::prefetch_to_device). It needs a device with
     /// concurrent managed access.
     Managed,
+    /// Shared memory, touched on several threads and then registered with the driver. It pins more
+    /// slowly than `HugePages`, but a forked child can still read it, and the fork copies none of it.
+    /// It needs Linux.
+    Shared,
 }
 
 impl FromStr for Source {
@@ -70,9 +74,12 @@ impl Source {
             "hugepages" => Ok(Source::HugePages),
             "expandable" => Ok(Source::Expandable),
             "managed" => Ok(Source::Managed),
+            "shared" => Ok(Source::Shared),
             _ => Err(Error::config(
                 key,
-                format!("{text:?} is not one of alloc_host, huge_pages, expandable or managed"),
+                format!(
+                    "{text:?} is not one of alloc_host, huge_pages, shared, expandable or managed"
+                ),
             )),
         }
     }
@@ -82,7 +89,9 @@ impl Source {
         let same_address = driver::Attribute::HostPointerForRegisteredMemory;
         match self {
             Source::AllocHost | Source::Expandable => true,
-            Source::HugePages => driver::attribute(context, same_address).is_ok_and(|can| can != 0),
+            Source::HugePages | Source::Shared => {
+                driver::attribute(context, same_address).is_ok_and(|can| can != 0)
+            }
             Source::Managed => false,
         }
     }
@@ -102,7 +111,8 @@ impl Source {
             node
         };
         Ok(match self {
-            Source::HugePages => Box::new(huge_pages::HugePages::new(context, node())),
+            Source::HugePages => Box::new(mapped::Mapped::huge_pages(context, node())),
+            Source::Shared => Box::new(mapped::Mapped::shared(context, node())?),
             Source::Expandable => Box::new(expandable::Expandable::new(context, limit, node())?),
             _ if numa_node.is_some() => {
                 let problem = format!("{self:?} cannot place memory; use HugePages or Expandable");

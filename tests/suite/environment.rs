@@ -23,7 +23,7 @@ fn without_symbols(child: &str, symbols: &[&str]) {
 
 /// Runs `work` in a forked child, and returns whether it succeeded within ten seconds.
 #[cfg(unix)]
-fn in_fork(work: impl FnOnce() -> bool) -> bool {
+pub fn in_fork(work: impl FnOnce() -> bool) -> bool {
     // SAFETY: the child runs only `work`, and leaves without running anything of the parent's.
     unsafe {
         let (pid, mut status) = (libc::fork(), 0);
@@ -36,7 +36,7 @@ fn in_fork(work: impl FnOnce() -> bool) -> bool {
 }
 
 #[cfg(not(unix))]
-fn in_fork(_: impl FnOnce() -> bool) -> bool {
+pub fn in_fork(_: impl FnOnce() -> bool) -> bool {
     unreachable!("the test needs Unix")
 }
 

@@ -21,6 +21,7 @@ mod device_order;
 mod environment;
 mod faults;
 mod files;
+mod foreign;
 mod futures;
 mod graphs;
 mod limits;
@@ -47,6 +48,7 @@ fn main() -> std::process::ExitCode {
         ranges::tests,
         paged::tests,
         graphs::tests,
+        foreign::tests,
         loader::tests,
         resizing::tests,
         checkpoints::tests,

@@ -1,6 +1,6 @@
-//! Chunks of transparent huge pages, touched on several threads and then registered.
+//! Chunks that the system maps, as huge pages or as shared memory. They are touched on several threads and then registered.
 
-use std::{collections::BTreeMap, ops::Range, sync::Arc};
+use std::{collections::BTreeMap, io, ops::Range, sync::Arc};
 
 use cudarc::driver::CudaContext;
 use parking_lot::Mutex;
@@ -20,24 +20,36 @@ const HUGE_PAGE: usize = 2 * MIB;
 /// Pinned for every context, and visible to kernels, as `cuMemAllocHost` memory is.
 const PORTABLE_AND_MAPPED: u32 = 1 | 2;
 
-pub(super) struct HugePages {
+pub(super) struct Mapped {
     context: RestoreContextOnDrop<CudaContext>,
     node: Option<u32>,
+    map: fn(usize) -> io::Result<Mapping>,
     mappings: Mutex<BTreeMap<usize, Mapping>>,
 }
 
-impl HugePages {
-    pub(super) fn new(context: &Arc<CudaContext>, node: Option<u32>) -> HugePages {
-        HugePages { context: RestoreContextOnDrop::new(context), node, mappings: Mutex::default() }
+impl Mapped {
+    pub(super) fn huge_pages(context: &Arc<CudaContext>, node: Option<u32>) -> Mapped {
+        let map = |len| Mapping::new(len, HUGE_PAGE).inspect(Mapping::prepare_for_pinning);
+        Mapped {
+            context: RestoreContextOnDrop::new(context),
+            node,
+            map,
+            mappings: Mutex::default(),
+        }
+    }
+
+    pub(super) fn shared(context: &Arc<CudaContext>, node: Option<u32>) -> Result<Mapped> {
+        if !cfg!(target_os = "linux") {
+            return Err(Error::unsupported("Source::Shared needs Linux; use Source::AllocHost"));
+        }
+        Ok(Mapped { map: Mapping::shared, ..Mapped::huge_pages(context, node) })
     }
 }
 
-impl Chunks for HugePages {
+impl Chunks for Mapped {
     fn acquire(&self, _: Option<usize>, len: usize) -> Result<usize> {
-        let mapping = Mapping::new(len, HUGE_PAGE)
-            .map_err(|error| Error::out_of_memory(PINNING, len, error))?;
+        let mapping = (self.map)(len).map_err(|error| Error::out_of_memory(PINNING, len, error))?;
         let addr = mapping.addr;
-        mapping.prepare_for_pinning();
         if let Some(node) = self.node
             && let Err(error) = numa::prefer(addr..addr + len, node)
         {

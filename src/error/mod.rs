@@ -1,6 +1,10 @@
 //! The one error type.
 
+mod kind;
+
 use std::{any::Any, fmt, io, ops::Range, path::PathBuf, time::Duration};
+
+pub use kind::ErrorKind;
 
 /// The result of every fallible call in this crate.
 pub type Result<T, E = Error> = std::result::Result<T, E>;
@@ -154,10 +158,10 @@ pub enum Error {
     #[non_exhaustive]
     Lost { call: &'static str, code: u32, name: String },
 
-    /// `from_raw` was given a pointer that is not out.
+    /// `from_raw` or a [`RawBlocks`](crate::RawBlocks) was given a pointer that is not out.
     #[error(
-        "{address:#x} did not come from `into_raw` on this kind of lease, \
-         or has already been passed to `from_raw`"
+        "{address:#x} is no block that is out: it never came from `into_raw` or an allocation of \
+         this kind, or it has already been freed or passed to `from_raw`"
     )]
     #[non_exhaustive]
     UnknownPointer { address: usize },
@@ -217,45 +221,6 @@ fn too_short(side: &str, len: usize, needed: usize, place: Option<(usize, usize)
             "the {side} has {len} elements, but the copy needs {needed}; \
              use a longer one, or copy a range"
         ),
-    }
-}
-
-/// Picks the nearest [`io::ErrorKind`]. [`io::Error::downcast`] gives the [`Error`] back.
-///
-/// ```
-/// use std::io;
-///
-/// let pool = pinpool::Pool::builder().limit(pinpool::MIB).build_unpinned()?;
-/// let error = io::Error::from(pool.lease::<u8>(pinpool::GIB).unwrap_err());
-/// assert_eq!(error.kind(), io::ErrorKind::OutOfMemory);
-/// assert!(matches!(error.downcast(), Ok(pinpool::Error::TooLarge { .. })));
-/// # Ok::<(), io::Error>(())
-/// ```
-impl From<Error> for io::Error {
-    fn from(error: Error) -> io::Error {
-        use io::ErrorKind as Kind;
-        let kind = match &error {
-            Error::File { cause, .. } | Error::Checkpoint { cause, .. } => cause.kind(),
-            Error::NoDriver { .. } | Error::NoDevice { .. } => Kind::NotFound,
-            Error::Unsupported { .. } | Error::Forked { .. } => Kind::Unsupported,
-            Error::Exhausted { .. } | Error::TooLarge { .. } | Error::OutOfMemory { .. } => {
-                Kind::OutOfMemory
-            }
-            Error::Timeout { .. } => Kind::TimedOut,
-            Error::Config { .. }
-            | Error::TooShort { .. }
-            | Error::Invalid { .. }
-            | Error::WrongContext { .. }
-            | Error::UnknownPointer { .. } => Kind::InvalidInput,
-            Error::Capturing { .. } => Kind::ResourceBusy,
-            Error::Overlap { .. } => Kind::AlreadyExists,
-            Error::WriteAfterReturn { .. } => Kind::InvalidData,
-            // A thread that cannot start gives `WouldBlock`, which callers take to mean "retry".
-            Error::Thread { .. } => Kind::Other,
-            Error::Driver { .. } | Error::Lost { .. } => Kind::Other,
-            Error::Work { .. } | Error::Batch { .. } => Kind::Other,
-        };
-        io::Error::new(kind, error)
     }
 }
 

@@ -1,0 +1,23 @@
+"""Pinned host memory with little waste and a fast start.
+
+`Pool` hands out NumPy arrays. `pinpool.torch.install()` and `pinpool.cupy.install()` put such a pool
+behind those libraries' own pinned memory. Importing this package needs no GPU, PyTorch or CuPy.
+"""
+
+import importlib
+from types import ModuleType
+from typing import TYPE_CHECKING
+
+from ._pool import Pool, note_use
+
+if TYPE_CHECKING:
+    from . import cupy as cupy
+    from . import torch as torch
+
+__all__ = ["Pool", "note_use"]
+
+
+def __getattr__(name: str) -> ModuleType:
+    if name in ("torch", "cupy"):
+        return importlib.import_module(f"{__name__}.{name}")
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

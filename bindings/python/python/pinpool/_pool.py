@@ -1,0 +1,107 @@
+"""A pool that hands out NumPy arrays."""
+
+import json
+import math
+import operator
+import sys
+from collections.abc import Sequence
+from typing import Any, SupportsIndex
+
+import numpy as np
+from numpy.typing import DTypeLike, NDArray
+
+from . import _native
+from ._settings import Size, check_device, encode
+
+Shape = SupportsIndex | Sequence[SupportsIndex]
+
+
+class Pool:
+    """A pool of pinned host memory. Any thread may use it, and its arrays may outlive it.
+
+    Args:
+        limit: The most that it may ever pin, in bytes or as text such as "4GiB" or "25%". The default
+            is a quarter of the memory that the process may use.
+        reserve: How much to pin at once.
+        source: "alloc_host", which is the default, "huge_pages", "shared", "expandable" or "managed".
+        device: The GPU whose context it opens. Its memory is pinned for all of them.
+        pinned: False gives the same pool over ordinary memory, which needs no GPU.
+        **settings: `numa_node`, `release_idle_after` in seconds, `check` and `scrub`, as in Rust.
+
+    Raises:
+        ValueError: A setting is wrong.
+        RuntimeError: There is no driver, or no such GPU.
+    """
+
+    def __init__(
+        self,
+        limit: Size | None = None,
+        *,
+        reserve: Size | None = None,
+        source: str | None = None,
+        device: int = 0,
+        pinned: bool = True,
+        **settings: Any,
+    ) -> None:
+        encoded = encode({"limit": limit, "reserve": reserve, "source": source, **settings})
+        self._native = _native.NativePool(encoded, check_device(device) if pinned else None)
+
+    def empty(self, shape: Shape, dtype: DTypeLike = float, *, timeout: float | None = None) -> NDArray[Any]:
+        """An array that is not cleared. Its block goes back when its last view dies.
+
+        At the limit, it waits for freed blocks whose copies are ending. With a `timeout` in seconds,
+        which may be `math.inf`, it waits that long for other threads to let go of arrays too.
+
+        Raises:
+            MemoryError: There is no room. The message has the pool's figures.
+        """
+        dtype = np.dtype(dtype)
+        if dtype.hasobject:
+            raise TypeError(f"{dtype} holds Python objects, which cannot be in pinned memory")
+        if dtype.itemsize == 0:
+            raise TypeError(f"{dtype} has no size; give it a length, such as 'U10'")
+        axes = shape if isinstance(shape, Sequence) or np.ndim(shape) else [shape]  # type: ignore[arg-type]
+        lengths = [operator.index(length) for length in axes]  # type: ignore[union-attr]
+        if any(length < 0 for length in lengths):
+            raise ValueError(f"the shape {shape} has a negative length")
+        size = math.prod(lengths) * dtype.itemsize
+        if size > sys.maxsize:
+            raise MemoryError(f"cannot lease {size} bytes: no machine has that many")
+        return np.ndarray(lengths, dtype, buffer=np.asarray(self._native.allocate(size, timeout)))
+
+    def zeros(self, shape: Shape, dtype: DTypeLike = float, *, timeout: float | None = None) -> NDArray[Any]:
+        """As `empty`, with every byte set to zero."""
+        array = self.empty(shape, dtype, timeout=timeout)
+        array.reshape(-1).view(np.uint8).fill(0)
+        return array
+
+    def trim(self, keep: int = 0) -> int:
+        """Unpins wholly free chunks until at most `keep` bytes are reserved, and returns their bytes.
+
+        That can wait for all work on the GPU.
+        """
+        return self._native.trim(keep)
+
+    def stats(self) -> dict[str, Any]:
+        """What the pool holds and has done: the fields of Rust's `Stats`, with `pin_time` in seconds."""
+        return dict(json.loads(self._native.stats()))
+
+
+def note_use(array: NDArray[Any], stream: Any, device: int = 0) -> None:
+    """Keeps an array's block from being reused until all that is now queued on a stream has ended.
+
+    Call it after queuing a copy or a kernel that uses the array, or any view of it.
+
+    Args:
+        stream: A stream of PyTorch's or CuPy's, or a bare handle.
+        device: The stream's GPU, if it is a bare handle or one of CuPy's default streams.
+
+    Raises:
+        ValueError: The array is not from a `Pool`.
+    """
+    if hasattr(stream, "cuda_stream"):
+        stream, device = stream.cuda_stream, stream.device_index
+    elif hasattr(stream, "ptr"):
+        stream, device = stream.ptr, stream.device_id if stream.device_id >= 0 else device
+    if array.size:
+        _native.note_use(array.ctypes.data, check_device(device), stream)

@@ -1,0 +1,71 @@
+"""Compiling `shim.cpp` for the user's PyTorch, once, and loading it."""
+
+import ctypes
+import functools
+import hashlib
+import os
+import shutil
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+import torch
+
+from . import _native
+
+SOURCE = Path(__file__).with_name("shim.cpp")
+# A later version may add calls that the shim would not answer.
+OLDEST, NEWEST = (2, 11), (2, 13)
+BUILD = """
+import sys
+from torch.utils.cpp_extension import load
+load("pinpool_shim", [sys.argv[1]], extra_cflags=["-O2"], build_directory=sys.argv[2], is_python_module=False)
+"""
+
+
+def attach(allocates: bool) -> None:
+    """Has PyTorch report its copies of our blocks. With `allocates`, its pinned tensors are ours too."""
+    _library().pinpool_attach(ctypes.c_void_p(_native.torch_hooks()), ctypes.c_bool(allocates))
+
+
+@functools.cache
+def _library() -> ctypes.CDLL:
+    version = tuple(int(part) for part in torch.__version__.split(".")[:2])
+    if not OLDEST <= version <= NEWEST or torch.version.hip or sys.platform != "linux":
+        oldest, newest = (".".join(map(str, bound)) for bound in (OLDEST, NEWEST))
+        raise RuntimeError(
+            f"pinpool works with PyTorch {oldest} to {newest} for CUDA on Linux, "
+            f"and this is {torch.__version__} on {sys.platform}"
+        )
+    build = f"{torch.__version__} {torch.version.git_version} {torch.__file__} {os.uname().machine}"
+    digest = hashlib.sha256(build.encode() + SOURCE.read_bytes()).hexdigest()[:16]
+    usual = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache").expanduser() / "torch_extensions"
+    path = Path(os.environ.get("TORCH_EXTENSIONS_DIR") or usual) / f"pinpool_shim_{digest}.so"
+    try:
+        if not path.exists():
+            _compile(path)
+        return ctypes.CDLL(str(path))
+    except OSError as error:
+        raise RuntimeError(f"pinpool cannot use {path}: {error}; set TORCH_EXTENSIONS_DIR") from error
+
+
+def _compile(path: Path) -> None:
+    # A virtual environment's ninja is found even if that environment is not active.
+    search = os.pathsep.join([os.environ.get("PATH", os.defpath), str(Path(sys.executable).parent)])
+    compiler = os.environ.get("CXX", "c++").split()[0]
+    for tool, advice in [(compiler, "install a C++ compiler, or set CXX"), ("ninja", "pip install ninja")]:
+        if not shutil.which(tool, path=search):
+            raise RuntimeError(
+                f"pinpool must compile a small shim for PyTorch, but finds no {tool}; {advice}"
+            )
+    path.parent.mkdir(parents=True, exist_ok=True)
+    # Each process builds in a folder of its own, so that many ranks need no lock. The builder starts the
+    # CUDA driver when it is imported, so it runs in another process.
+    with tempfile.TemporaryDirectory(dir=path.parent) as folder:
+        command = [sys.executable, "-c", BUILD, str(SOURCE), folder]
+        environment = os.environ | {"PATH": search, "PYTHONPATH": os.pathsep.join(filter(None, sys.path))}
+        built = subprocess.run(command, env=environment, cwd=folder, capture_output=True, text=True)
+        if built.returncode != 0:
+            raise RuntimeError(f"pinpool could not compile its shim for PyTorch:\n{built.stderr[-4000:]}")
+        Path(folder, "pinpool_shim.so").replace(path)

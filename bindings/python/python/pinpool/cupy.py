@@ -1,0 +1,57 @@
+"""pinpool as CuPy's pinned allocator."""
+
+import json
+import threading
+from typing import Any
+
+import cupy
+
+from . import _native
+from ._settings import Installation, Size
+
+_installation = Installation()
+_lock = threading.RLock()
+_pool: _native.NativePool | None = None
+
+
+def install(
+    limit: Size | None = None,
+    *,
+    reserve: Size | None = None,
+    source: str | None = None,
+    device: int | None = None,
+    **settings: Any,
+) -> None:
+    """Makes pinpool CuPy's pinned allocator, for `cupyx.empty_pinned` and for CuPy's own copies.
+
+    It takes the settings of `Pool`, and makes no CUDA call. By default, the limit is all of the machine's
+    memory, the source is "shared", and the device is the one that is current at the first allocation.
+    Calling it again does no harm.
+    """
+    with _lock:
+        chosen = _installation.check(
+            device, {"limit": limit, "reserve": reserve, "source": source, **settings}
+        )
+        _installation.chosen = _installation.chosen or chosen
+        cupy.cuda.set_pinned_memory_allocator(_allocate)
+
+
+def stats() -> dict[str, Any]:
+    """The pool's figures, as from `Pool.stats`. There are none until the first allocation."""
+    return dict(json.loads(_pool.stats())) if _pool else {}
+
+
+def trim() -> int:
+    """Unpins the pool's wholly free chunks, and returns their bytes."""
+    return _pool.trim(0) if _pool else 0
+
+
+def _allocate(size: int) -> Any:
+    global _pool
+    if _pool is None:
+        with _lock:
+            assert _installation.chosen
+            settings, device = _installation.chosen
+            _pool = _pool or _native.NativePool(settings, cupy.cuda.Device().id if device is None else device)
+    # CuPy keeps the block until its own copies from it have ended.
+    return cupy.cuda.PinnedMemoryPointer(_pool.allocate(size, None), 0)

@@ -1,0 +1,156 @@
+//! The functions that `shim.cpp` calls, on any thread and without Python.
+
+use std::{
+    cell::RefCell,
+    ffi::{CString, c_char},
+    panic::{self, AssertUnwindSafe},
+    sync::OnceLock,
+};
+
+use parking_lot::Mutex;
+use pinpool::{Builder, Error, ErrorKind, Pool, Result};
+use pyo3::prelude::*;
+
+use crate::{
+    blocks::{self, BLOCKS, Graph},
+    pool::NativePool,
+};
+
+/// The pool's settings, and the device that the user chose for it.
+static SETTINGS: Mutex<Option<(Builder, Option<usize>)>> = Mutex::new(None);
+/// Built for the first pinned tensor, and never dropped, since tensors can outlive the interpreter.
+static POOL: OnceLock<Pool> = OnceLock::new();
+
+/// As `Hooks` in `shim.cpp`. Those that can fail return null, or the text of the error.
+#[repr(C)]
+struct Hooks {
+    allocate: extern "C" fn(usize, usize, &mut usize) -> *const c_char,
+    free: unsafe extern "C" fn(usize) -> usize,
+    record: extern "C" fn(usize, usize, usize, Graph) -> bool,
+    empty_cache: extern "C" fn() -> *const c_char,
+    figures: extern "C" fn(&mut Figures),
+    begin_capture: extern "C" fn(Graph),
+    end_capture: extern "C" fn(),
+    release_graph: extern "C" fn(Graph),
+}
+
+/// As `Figures` in `shim.cpp`.
+#[repr(C)]
+struct Figures {
+    reserved: i64,
+    chunks: i64,
+    pin_calls: i64,
+    pin_microseconds: i64,
+}
+
+static HOOKS: Hooks = Hooks {
+    allocate,
+    free,
+    record,
+    empty_cache,
+    figures,
+    begin_capture,
+    end_capture,
+    release_graph,
+};
+
+/// The address of the table of functions.
+#[pyfunction]
+pub fn torch_hooks() -> usize {
+    (&raw const HOOKS).expose_provenance()
+}
+
+#[pyfunction]
+pub fn configure_torch(settings: &str, device: Option<usize>) -> PyResult<()> {
+    *SETTINGS.lock() = Some((crate::builder(settings)?, device));
+    Ok(())
+}
+
+/// The pool behind PyTorch's pinned tensors, once there has been one.
+#[pyfunction]
+pub fn torch_pool() -> Option<NativePool> {
+    POOL.get().cloned().map(NativePool)
+}
+
+fn pool(device: usize) -> Result<&'static Pool> {
+    if let Some(pool) = POOL.get() {
+        return Ok(pool);
+    }
+    let settings = SETTINGS.lock();
+    let (builder, chosen) = settings.clone().unwrap_or_default();
+    if POOL.get().is_none() {
+        _ = POOL.set(builder.build(&BLOCKS.context(chosen.unwrap_or(device))?)?);
+    }
+    Ok(POOL.get().expect("it was set under the lock"))
+}
+
+/// The text is valid until this thread's next error.
+fn error_of(call: impl FnOnce() -> Result<()>) -> *const c_char {
+    thread_local!(static TEXT: RefCell<CString> = RefCell::default());
+    let text = match panic::catch_unwind(AssertUnwindSafe(call)) {
+        Ok(Ok(())) => return std::ptr::null(),
+        Ok(Err(error)) => error.to_string(),
+        Err(_) => "it panicked".into(),
+    };
+    let keep = |kept: &RefCell<CString>| {
+        kept.replace(CString::new(text).unwrap_or_default());
+        kept.borrow().as_ptr()
+    };
+    TEXT.try_with(keep).unwrap_or(c"its thread is ending".as_ptr())
+}
+
+/// `device` is where to open the pool, if this is the first tensor.
+extern "C" fn allocate(bytes: usize, device: usize, address: &mut usize) -> *const c_char {
+    error_of(|| {
+        let pool = pool(device)?;
+        let again = |error: Error| match error.kind() {
+            ErrorKind::OutOfMemory => blocks::free_retired().and_then(|()| pool.lease(bytes)),
+            _ => Err(error),
+        };
+        *address = BLOCKS.insert(pool.lease(bytes).or_else(again)?)?;
+        Ok(())
+    })
+}
+
+/// Returns the block's length, or zero in a forked child.
+unsafe extern "C" fn free(address: usize) -> usize {
+    // SAFETY: the tensor's storage owned the block. PyTorch has recorded its copies, and never
+    // destroys its streams.
+    panic::catch_unwind(|| unsafe { blocks::free(address) }.unwrap_or(0)).unwrap_or(0)
+}
+
+/// Says whether the address is in one of our blocks.
+extern "C" fn record(address: usize, device: usize, stream: usize, graph: Graph) -> bool {
+    blocks::record(address, device, stream, graph).is_ok()
+}
+
+extern "C" fn empty_cache() -> *const c_char {
+    // A forked child has nothing of its own to give back, and sees no chunks.
+    let pool = POOL.get().filter(|pool| !pool.chunks().is_empty());
+    error_of(|| {
+        pool.map_or(Ok(()), |pool| blocks::free_retired().and_then(|()| pool.trim().map(drop)))
+    })
+}
+
+extern "C" fn figures(figures: &mut Figures) {
+    let (stats, chunks) =
+        POOL.get().map(|pool| (pool.stats(), pool.chunks().len())).unwrap_or_default();
+    *figures = Figures {
+        reserved: stats.reserved as i64,
+        chunks: chunks as i64,
+        pin_calls: stats.pin_calls as i64,
+        pin_microseconds: stats.pin_time.as_micros() as i64,
+    };
+}
+
+extern "C" fn begin_capture(graph: Graph) {
+    blocks::begin_capture(graph);
+}
+
+extern "C" fn end_capture() {
+    blocks::end_capture();
+}
+
+extern "C" fn release_graph(graph: Graph) {
+    blocks::release_graph(graph);
+}

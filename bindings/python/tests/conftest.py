@@ -1,0 +1,55 @@
+"""What the tests share. Those that need a GPU, or only some driver, say so when they are skipped."""
+
+import ctypes
+import subprocess
+import sys
+import textwrap
+
+import pinpool
+import pytest
+
+
+def run(program, *arguments, **options):
+    """Runs a program in a new interpreter, which must succeed quietly, and returns what it prints."""
+    command = [sys.executable, "-c", textwrap.dedent(program), *map(str, arguments)]
+    result = subprocess.run(command, capture_output=True, text=True, timeout=300, **options)
+    assert (result.returncode, result.stderr) == (0, "")
+    return result.stdout.strip()
+
+
+def load_driver():
+    for name in ("libcuda.so", "libcuda.so.1"):
+        try:
+            return ctypes.CDLL(name)
+        except OSError:
+            pass
+    return None
+
+
+DRIVER = load_driver()
+needs_driver = pytest.mark.skipif(DRIVER is None, reason="it needs a GPU or the stand-in driver")
+needs_gpu = pytest.mark.skipif(DRIVER is None or hasattr(DRIVER, "sim_control"), reason="it needs a GPU")
+
+
+class ShutStream:
+    """A bare stream whose work does not run until `open` is called."""
+
+    def __init__(self):
+        self.flag = pinpool.Pool("4KiB").zeros(1, "uint32")
+        context, stream = ctypes.c_void_p(), ctypes.c_void_p()
+        assert DRIVER.cuDevicePrimaryCtxRetain(ctypes.byref(context), 0) == 0
+        assert DRIVER.cuCtxSetCurrent(context) == 0
+        assert DRIVER.cuStreamCreate(ctypes.byref(stream), 1) == 0
+        assert DRIVER.cuStreamWaitValue32_v2(stream, ctypes.c_void_p(self.flag.ctypes.data), 1, 0) == 0
+        self.handle = stream.value
+
+    def open(self):
+        self.flag[0] = 1
+        assert DRIVER.cuStreamSynchronize(ctypes.c_void_p(self.handle)) == 0
+
+
+@pytest.fixture
+def pool_and_shut_stream():
+    pool, stream = pinpool.Pool("1MiB", reserve="1MiB"), ShutStream()
+    yield pool, stream
+    stream.open()

@@ -1,0 +1,32 @@
+"""`pinpool.cupy.install()`."""
+
+import importlib.util
+
+import pytest
+from conftest import needs_gpu, run
+
+
+@needs_gpu
+@pytest.mark.skipif(not importlib.util.find_spec("cupy"), reason="it needs CuPy")
+def test_cupy_pins_through_the_pool_and_its_copies_stay_right():
+    program = """
+        import cupy, cupyx, numpy, pinpool
+        before = cupyx.zeros_pinned(5)
+        pinpool.cupy.install()
+        pinpool.cupy.install()
+        assert pinpool.cupy.stats() == {}
+        array = cupyx.empty_pinned(300 << 20, "uint8")
+        assert pinpool.cupy.stats()["leased"] == 300 << 20 and cupyx.empty_pinned(0).size == 0
+        assert cupy.cuda.runtime.pointerGetAttributes(array.ctypes.data).type == 1
+        del array
+        with cupy.cuda.Stream(non_blocking=True) as stream:
+            busy = cupy.zeros(1 << 30, "float32")
+            for _ in range(100):
+                busy.fill(0)
+            copies = [cupy.asarray(numpy.full(1 << 18, value)) for value in range(50)]
+            ours = pinpool.Pool().zeros(1000)
+            pinpool.note_use(ours, stream)
+            print(all((copy.get() == value).all() for value, copy in enumerate(copies)), before.sum())
+        print(pinpool.cupy.stats()["cache_misses"] > 2)
+    """
+    assert run(program).split() == ["True", "0.0", "True"]

@@ -1,0 +1,181 @@
+"""`pinpool.torch.install()`. It lasts for a whole process, so each test runs in one of its own."""
+
+import importlib.util
+import os
+
+import pytest
+from conftest import needs_gpu, run
+
+pytestmark = pytest.mark.skipif(not importlib.util.find_spec("torch"), reason="it needs PyTorch")
+
+# Prints how many of four kinds of copy read their own bytes, though the tensor was dropped meanwhile.
+IN_FLIGHT = """
+    import pathlib, sys, torch, pinpool.torch
+    before = torch.full((1 << 20,), 1, dtype=torch.uint8).pin_memory()
+    if sys.argv[1:]:
+        pinpool._shim.SOURCE = pathlib.Path(sys.argv[1])
+    pinpool.torch.install()
+    right, streams = [], [torch.cuda.default_stream(), torch.cuda.Stream(), torch.cuda.Stream()]
+    on_gpu = [torch.zeros(1 << 20, dtype=torch.uint8, device="cuda") for _ in streams]
+    pinned = lambda byte: torch.full((1 << 20,), byte, dtype=torch.uint8, pin_memory=True)
+    warm = [pinned(0) for _ in range(20)], torch.cuda._sleep(1), bool((on_gpu[0] == 1).all())
+    del warm
+    for view, used in [
+        (lambda t: t, streams[:1]),
+        (lambda t: t[1000:], streams[1:]),
+        (lambda t: torch.from_numpy(t.numpy()[7:]), streams[2:]),
+        (lambda t: before, streams[1:2]),
+    ]:
+        tensor = view(pinned(1))
+        size = len(tensor)
+        if tensor is before:
+            before = None
+        torch.cuda.synchronize()
+        for delay, (stream, target) in enumerate(zip(used, on_gpu), 1):
+            with torch.cuda.stream(stream):
+                torch.cuda._sleep(delay * 100_000_000)
+                target[:size].copy_(tensor, non_blocking=True)
+        del tensor
+        while not used[-1].query():
+            others = [pinned(2) for _ in range(8)]
+            del others
+        torch.cuda.synchronize()
+        right.append(all(bool((target[:size] == 1).all()) for target in on_gpu[: len(used)]))
+    print(*right)
+"""
+
+
+def test_the_shim_compiles_and_install_starts_no_driver():
+    program = """
+        import ctypes, warnings, torch, pinpool
+        pinpool.torch.install(limit="1GiB")
+        pinpool.torch.install()
+        with warnings.catch_warnings(record=True) as caught:
+            pinpool.torch.install(limit="2GiB")
+        try:
+            started = ctypes.CDLL("libcuda.so.1").cuCtxGetCurrent(ctypes.byref(ctypes.c_void_p())) == 0
+        except OSError:
+            started = False
+        print(started, pinpool.torch.stats(), len(caught), torch.ones(2).sum().item())
+    """
+    assert run(program, env=os.environ | {"LD_LIBRARY_PATH": ""}) == "False {} 1 2.0"
+
+
+def test_a_refused_install_says_why_and_leaves_pytorch_as_it_was(tmp_path):
+    program = """
+        import os, pathlib, torch, pinpool.torch
+        def refusal(**settings):
+            try:
+                pinpool.torch.install(**settings)
+            except (RuntimeError, ValueError) as error:
+                print(str(error).splitlines()[0])
+        refusal(limit="lots")
+        refusal(source="managed")
+        os.environ["CXX"] = "no-such-compiler"
+        refusal()
+        torch.__version__ = "2.4.1+cu121"
+        refusal()
+        print("pinpool_shim" in pathlib.Path("/proc/self/maps").read_text())
+    """
+    lines = run(program, env=os.environ | {"TORCH_EXTENSIONS_DIR": str(tmp_path)}).splitlines()
+    expected = ['"lots" is not a size', "must be pinned", "install a C++ compiler", "this is 2.4.1", "False"]
+    assert len(lines) == len(expected) and all(map(str.__contains__, lines, expected)), lines
+
+
+@needs_gpu
+def test_a_tensor_dropped_in_flight_is_not_reused():
+    assert run(IN_FLIGHT) == "True True True True"
+
+
+@needs_gpu
+def test_the_test_above_fails_without_record_event(tmp_path):
+    import pinpool._shim
+
+    call, source = "if (hooks->record(", pinpool._shim.SOURCE.read_text()
+    (tmp_path / "shim.cpp").write_text(source.replace(call, "if (false && hooks->record("))
+    assert run(IN_FLIGHT, tmp_path / "shim.cpp").startswith("False False False")
+
+
+@needs_gpu
+def test_every_way_of_pinning_uses_the_pool_and_the_statistics_follow():
+    program = """
+        import torch, pinpool
+        pinpool.torch.install()
+        stat = lambda name: torch.cuda.host_memory_stats()[name]
+        size, on_gpu = 300 << 20, torch.arange(1000, device="cuda")
+        tensors = [
+            torch.empty(size, dtype=torch.uint8, pin_memory=True),
+            torch.arange(1000).pin_memory(),
+            on_gpu.to("cpu", non_blocking=True),
+            next(iter(torch.utils.data.DataLoader(range(1000), 1000, pin_memory=True))),
+        ]
+        torch.cuda.synchronize()
+        assert all(tensor.is_pinned() for tensor in tensors)
+        assert all(torch.equal(tensor, torch.arange(1000)) for tensor in tensors[1:])
+        assert torch.equal(tensors[1].clone().resize_(5000)[:1000], tensors[2].resize_(5000)[:1000])
+        assert torch.empty(0, pin_memory=True).cuda(non_blocking=True).numel() == 0
+        assert size + 56_000 <= stat("active_bytes.current") <= pinpool.torch.stats()["leased"] + 4096
+        assert size < stat("allocated_bytes.current") < size * 1.2 and stat("num_host_alloc") >= 2
+        del tensors
+        torch._C._host_emptyCache()
+        assert pinpool.torch.stats()["reserved"] == 0 and stat("allocated_bytes.peak") > size
+        torch.cuda.reset_peak_host_memory_stats()
+        torch.cuda.reset_accumulated_host_memory_stats()
+        assert stat("allocated_bytes.peak") < size and stat("active_bytes.allocated") == 0
+        try:
+            torch.empty(1 << 50, dtype=torch.uint8, pin_memory=True)
+        except torch.OutOfMemoryError as error:
+            print(error)
+        at_exit = torch.ones(1 << 20, pin_memory=True)
+        torch.cuda._sleep(100_000_000), at_exit.cuda(non_blocking=True)
+    """
+    assert "cannot lease 1125899906842624 bytes" in run(program)
+
+
+@needs_gpu
+def test_a_captured_block_outlives_its_replays():
+    program = """
+        import torch, pinpool
+        pinned = lambda value: torch.full((1 << 18,), value, pin_memory=True)
+        earlier, graph = torch.cuda.CUDAGraph(), torch.cuda.CUDAGraph()
+        results = torch.zeros(2, 1 << 18).cuda()
+        with torch.cuda.graph(earlier):
+            results.add_(1)
+        pinpool.torch.install()
+        del earlier
+        outside, used_before, side = pinned(3.0), pinned(5.0), torch.cuda.Stream()
+        with torch.cuda.stream(side):
+            torch.cuda._sleep(1)
+            used_before.cuda(non_blocking=True)
+        with torch.cuda.graph(graph, stream=side):
+            del used_before
+            torch.cuda._sleep(200_000_000)
+            results[0].copy_(outside, non_blocking=True)
+            results[1].copy_(pinned(4.0), non_blocking=True)
+        del outside
+        for last in (False, True):
+            torch._C._host_emptyCache()
+            results.zero_()
+            graph.replay()
+            if last:
+                del graph
+            others = [pinned(9.0) for _ in range(40)]
+            print(results.unique().tolist())
+        del others
+        torch._C._host_emptyCache()
+        print(pinpool.torch.stats()["reserved"])
+    """
+    assert run(program).splitlines() == ["[3.0, 4.0]", "[3.0, 4.0]", "0"]
+
+
+@needs_gpu
+def test_forked_workers_read_a_pinned_tensor():
+    program = """
+        import torch, pinpool
+        pinpool.torch.install()
+        data = torch.arange(1 << 20).view(64, -1).pin_memory()
+        options = dict(batch_size=8, num_workers=2, pin_memory=True, multiprocessing_context="fork")
+        batches = [batch.cuda(non_blocking=True) for batch in torch.utils.data.DataLoader(data, **options)]
+        print(torch.equal(torch.cat(batches).cpu(), data))
+    """
+    assert run(program, env=os.environ | {"PYTHONWARNINGS": "ignore"}) == "True"
