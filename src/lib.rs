@@ -13,6 +13,8 @@
 pub mod checkpoint;
 // Blocks that other languages hold by address.
 mod foreign;
+#[cfg(target_os = "linux")]
+pub mod ipc;
 // The data loader.
 mod loader;
 
@@ -28,7 +30,7 @@ mod paged;
 
 // The device pool, and the order between the uses of its leases.
 mod device;
-// The caller's own memory, pinned in place.
+// The caller's own memory, pinned in place, as one buffer or as a pool.
 mod registered;
 
 // The host pool: its leases, and the thread caches in front of the central pool.
@@ -77,6 +79,7 @@ pub use cudarc;
 #[doc(hidden)]
 pub use crate::stats::Audit;
 pub use crate::{
+    central::ChunkEvent,
     device::{
         DeviceBuilder, DeviceLease, DevicePool, DeviceView, DeviceViewMut, KernelArg, PendingSlice,
     },

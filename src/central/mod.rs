@@ -7,6 +7,7 @@ mod acquire;
 mod fairness;
 mod guard;
 mod helper;
+mod observer;
 mod queue;
 mod refusal;
 mod resize;
@@ -25,6 +26,8 @@ use std::{
 pub(crate) use acquire::Wait;
 use crossbeam::utils::CachePadded;
 pub(crate) use guard::Guard;
+pub use observer::ChunkEvent;
+pub(crate) use observer::Observer;
 use parking_lot::RwLock;
 pub(crate) use state::State;
 pub(crate) use switch::CACHES_DISABLED;
@@ -87,6 +90,8 @@ pub(crate) struct Central<T: Tier> {
     changed: Condvar,
     /// `None` once the pool is torn down, though thread caches may still refer to this struct.
     source: CachePadded<RwLock<Option<Box<dyn Chunks>>>>,
+    /// Replaced by none at the teardown, so that what the callback owns goes then.
+    observer: RwLock<Observer>,
     this: Weak<Central<T>>,
 }
 
@@ -127,8 +132,14 @@ impl<T: Tier> Central<T> {
             state: CachePadded::new(Mutex::new(state)),
             changed: Condvar::new(),
             source: CachePadded::new(RwLock::new(Some(source))),
+            observer: RwLock::default(),
             this: this.clone(),
         })
+    }
+
+    /// Call this before [`Self::start`], so that the observer hears of the reserve.
+    pub(crate) fn observe(&self, observer: Observer) {
+        *self.observer.write() = observer;
     }
 
     pub(crate) fn limit(&self) -> usize {

@@ -3,7 +3,7 @@
 
 use std::{ops::Range, thread, time::Instant};
 
-use super::{Central, Guard, Tier};
+use super::{Central, ChunkEvent, Guard, Tier};
 use crate::{
     Error, MIB, Result,
     carve::{Addition, Heap, Leaving, PAGE},
@@ -118,7 +118,10 @@ impl<T: Tier> Central<T> {
         }
         let took = started.elapsed();
         match &result {
-            Ok(_) => tracing::debug!(bytes, ?took, "grew the pool"),
+            &Ok(addr) => {
+                tracing::debug!(bytes, ?took, "grew the pool");
+                self.observer.read().report(ChunkEvent::Added(addr..addr + bytes));
+            }
             Err(error) => tracing::debug!(bytes, %error, "could not grow the pool"),
         }
         let counters = &mut self.lock().counters;
@@ -132,6 +135,7 @@ impl<T: Tier> Central<T> {
         let mut released = Ok(0);
         for chunk in chunks {
             let bytes = chunk.range.len();
+            self.observer.read().report(ChunkEvent::Removing(chunk.range.clone()));
             if let Some(hygiene) = self.tier.hygiene() {
                 // SAFETY: a tier with hygiene has host memory, and the heap has withdrawn the chunk.
                 unsafe { hygiene.chunk_leaving(chunk.range.clone()) };
@@ -158,6 +162,10 @@ impl<T: Tier> Central<T> {
     /// Gives back free chunks, largest first, until at most `target` bytes are reserved.
     pub(crate) fn trim_to(&self, target: usize) -> Result<usize> {
         self.process.check()?;
+        if self.with_source(|source| source.is_fixed()) { Ok(0) } else { self.release_to(target) }
+    }
+
+    fn release_to(&self, target: usize) -> Result<usize> {
         self.shrink(true, |heap, mut free| {
             let (mut chosen, mut reserved) = (Vec::new(), heap.reserved());
             while reserved > target && !free.is_empty() {
@@ -213,9 +221,11 @@ impl<T: Tier> Central<T> {
         if !self.stop_helper() {
             return;
         }
-        if let Err(error) = self.trim_to(0) {
+        if let Err(error) = self.process.check().and_then(|()| self.release_to(0)) {
             tracing::warn!(%error, "could not give back all memory when the pool was dropped");
         }
+        let observer = std::mem::take(&mut *self.observer.write());
+        drop(observer);
         let source = self.source.write().take();
         let leaked = self.lock().heap.reserved();
         if leaked > 0 {

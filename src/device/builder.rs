@@ -13,7 +13,7 @@ use super::{
 };
 use crate::{
     Error, Result,
-    central::Limits,
+    central::{ChunkEvent, Limits, Observer},
     driver::{
         self, Attribute,
         memory::{self, MemoryPool},
@@ -34,6 +34,7 @@ pub struct DeviceBuilder {
     limit: Option<usize>,
     reserve: usize,
     idle: Option<Duration>,
+    observer: Observer,
 }
 
 impl DeviceBuilder {
@@ -54,6 +55,12 @@ impl DeviceBuilder {
     /// It is off by default.
     pub fn release_idle_after(self, idle: Duration) -> DeviceBuilder {
         DeviceBuilder { idle: Some(idle), ..self }
+    }
+
+    /// As [`Builder::on_chunk`](crate::Builder::on_chunk), with device addresses. Device memory is
+    /// allocated and freed in stream order, so a chunk may have work queued on it at either event.
+    pub fn on_chunk(self, callback: impl Fn(ChunkEvent) + Send + Sync + 'static) -> DeviceBuilder {
+        DeviceBuilder { observer: Observer::new(callback), ..self }
     }
 
     /// Builds the pool, for streams of this context.
@@ -78,6 +85,7 @@ impl DeviceBuilder {
         let chunks = DeviceChunks { pool, pending, recorder: Arc::clone(&recorder) };
         let pool =
             DevicePool::around(Owner::new(Core::new(Box::new(chunks), limits, tier), recorder));
+        pool.core().observe(self.observer);
         pool.core().start(limits.reserve)?;
         Ok(pool)
     }

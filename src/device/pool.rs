@@ -213,6 +213,11 @@ impl DevicePool {
         if self.core().process.forked() { ClassStats::default() } else { self.core().class_stats() }
     }
 
+    /// The device addresses of the chunks that the pool has now, in order.
+    pub fn chunks(&self) -> Vec<std::ops::Range<usize>> {
+        self.core().chunks()
+    }
+
     #[cfg(feature = "__audit")]
     #[doc(hidden)]
     pub fn audit(&self) -> crate::Audit {

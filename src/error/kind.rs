@@ -31,7 +31,7 @@ pub enum ErrorKind {
     Unsupported,
     /// A driver call failed.
     Driver,
-    /// A file, a thread or the caller's own code failed, or checking mode found a fault.
+    /// A file, a connection, a thread or the caller's own code failed, or checking mode found a fault.
     Other,
 }
 
@@ -55,6 +55,7 @@ impl Error {
             Error::Driver { .. } | Error::Lost { .. } => ErrorKind::Driver,
             Error::File { .. }
             | Error::Checkpoint { .. }
+            | Error::Connection { .. }
             | Error::Batch { .. }
             | Error::WriteAfterReturn { .. }
             | Error::Work { .. }
@@ -78,7 +79,12 @@ impl From<Error> for io::Error {
     fn from(error: Error) -> io::Error {
         use io::ErrorKind as Kind;
         let kind = match (&error, error.kind()) {
-            (Error::File { cause, .. } | Error::Checkpoint { cause, .. }, _) => cause.kind(),
+            (
+                Error::File { cause, .. }
+                | Error::Checkpoint { cause, .. }
+                | Error::Connection { cause, .. },
+                _,
+            ) => cause.kind(),
             (Error::Overlap { .. }, _) => Kind::AlreadyExists,
             (Error::WriteAfterReturn { .. }, _) => Kind::InvalidData,
             (_, ErrorKind::NoGpu) => Kind::NotFound,

@@ -192,6 +192,12 @@ pub enum Error {
     #[non_exhaustive]
     Batch { index: usize, cause: Box<dyn std::error::Error + Send + Sync> },
 
+    /// Processes could not share memory. To a producer it means that the consumer is gone, or was
+    /// never reached.
+    #[error("cannot {action}: {cause}")]
+    #[non_exhaustive]
+    Connection { action: &'static str, cause: io::Error },
+
     /// In checking mode: memory changed while it was the pool's.
     #[error(
         "the byte at {address:#x} was written after its lease had ended; \

@@ -7,7 +7,7 @@ use cudarc::driver::CudaContext;
 use super::{Config, Core, Pool, tier::Host};
 use crate::{
     MIB, Result, Source,
-    central::Limits,
+    central::{ChunkEvent, Limits, Observer},
     os,
     source::{Chunks, Hygiene, Unpinned},
 };
@@ -22,7 +22,10 @@ use crate::{
 /// ```
 #[derive(Clone, Debug, Default)]
 #[must_use]
-pub struct Builder(Config);
+pub struct Builder {
+    pub(crate) config: Config,
+    observer: Observer,
+}
 
 impl Builder {
     /// The most bytes that the pool may ever take from the driver. It is rounded down to whole
@@ -31,7 +34,7 @@ impl Builder {
     /// The default is a quarter of the memory that the process may use: the machine's, or its
     /// container's if that is less.
     pub fn limit(self, bytes: usize) -> Builder {
-        Builder(Config { limit: Some(bytes), ..self.0 })
+        Builder { config: Config { limit: Some(bytes), ..self.config }, ..self }
     }
 
     /// Bytes to pin at once, as one range, rounded up as a lease of that size would be. It is a
@@ -39,25 +42,25 @@ impl Builder {
     ///
     /// Where the driver refuses so large a range, it is pinned in parts, and no lease spans two.
     pub fn reserve(self, bytes: usize) -> Builder {
-        Builder(Config { reserve: Some(bytes), ..self.0 })
+        Builder { config: Config { reserve: Some(bytes), ..self.config }, ..self }
     }
 
     /// The kind of memory. The default is [`Source::AllocHost`].
     pub fn source(self, source: Source) -> Builder {
-        Builder(Config { source: Some(source), ..self.0 })
+        Builder { config: Config { source: Some(source), ..self.config }, ..self }
     }
 
     /// The NUMA node for [`Source::HugePages`], [`Source::Shared`] or [`Source::Expandable`]. The
     /// default is the one nearest the GPU. Where binding fails, the pool logs why and works
     /// without it.
     pub fn numa_node(self, node: u32) -> Builder {
-        Builder(Config { numa_node: Some(node), ..self.0 })
+        Builder { config: Config { numa_node: Some(node), ..self.config }, ..self }
     }
 
     /// Gives back free chunks that have not been needed for this long, within twice that time.
     /// It is off by default, because [unpinning](Pool::trim) stalls the process.
     pub fn release_idle_after(self, idle: Duration) -> Builder {
-        Builder(Config { release_idle_after: Some(idle), ..self.0 })
+        Builder { config: Config { release_idle_after: Some(idle), ..self.config }, ..self }
     }
 
     /// For finding bugs: fills returned blocks with `0xDB`, and checks them before reuse. A write
@@ -65,13 +68,13 @@ impl Builder {
     /// [`WriteAfterReturn`](crate::Error::WriteAfterReturn), or is logged when they are unpinned.
     /// Thread caches are off.
     pub fn check(self, on: bool) -> Builder {
-        Builder(Config { check: Some(on), ..self.0 })
+        Builder { config: Config { check: Some(on), ..self.config }, ..self }
     }
 
     /// For programs that mix tenants' data: zeroes each block when it comes back, so that no
     /// lease holds an earlier one's data. Thread caches are off.
     pub fn scrub(self, on: bool) -> Builder {
-        Builder(Config { scrub: Some(on), ..self.0 })
+        Builder { config: Config { scrub: Some(on), ..self.config }, ..self }
     }
 
     /// Whether copies of many ranges or pages may use a kernel, which is many times faster than the
@@ -81,12 +84,21 @@ impl Builder {
     /// that GPU. On another context's stream, the first such copy does. The kernel's tables take 2 to
     /// 16 MiB of pinned memory from the first such copy on, which the limit does not count.
     pub fn copy_kernel(self, allowed: bool) -> Builder {
-        Builder(Config { copy_kernel: Some(allowed), ..self.0 })
+        Builder { config: Config { copy_kernel: Some(allowed), ..self.config }, ..self }
+    }
+
+    /// Reports each chunk before its first lease, and again before it is given back, so that a network
+    /// library can register the pool's memory. [`Pool::chunks`] lists them at any time.
+    ///
+    /// The callback runs on the thread that grows, trims or drops the pool, one call at a time. It must
+    /// not lease from this pool, trim it, or own a handle to it. If it panics, the pool carries on.
+    pub fn on_chunk(self, callback: impl Fn(ChunkEvent) + Send + Sync + 'static) -> Builder {
+        Builder { observer: Observer::new(callback), ..self }
     }
 
     /// Applies the settings that `config` has, and keeps the others.
     pub fn config(self, config: Config) -> Builder {
-        Builder(config.or(self.0))
+        Builder { config: config.or(self.config), ..self }
     }
 
     /// Builds the pool. It can feed streams of any context, and keeps this one alive.
@@ -97,8 +109,8 @@ impl Builder {
     /// [`Unsupported`](crate::Error::Unsupported) for a source that the driver or device lacks,
     /// and [`OutOfMemory`](crate::Error::OutOfMemory) if the reserve cannot be pinned.
     pub fn build(self, context: &Arc<CudaContext>) -> Result<Pool> {
-        let (limits, source) = (self.limits()?, self.0.source.unwrap_or_default());
-        let chunks = source.open(context, limits.limit, self.0.numa_node)?;
+        let (limits, source) = (self.limits()?, self.config.source.unwrap_or_default());
+        let chunks = source.open(context, limits.limit, self.config.numa_node)?;
         self.finish(chunks, limits, Some((source, context)))
     }
 
@@ -109,24 +121,27 @@ impl Builder {
         self.finish(Box::new(Unpinned::default()), limits, None)
     }
 
-    fn limits(&self) -> Result<Limits> {
+    pub(crate) fn limits(&self) -> Result<Limits> {
         // A multiple of every source's largest piece.
         let default = || os::memory::usable().map(|all| (all / 4 / (16 * MIB)).max(1) * 16 * MIB);
         let (limit, reserve) =
-            (self.0.limit.map_or_else(default, Ok)?, self.0.reserve.unwrap_or(0));
-        Limits { limit, reserve, idle: self.0.release_idle_after }.check()
+            (self.config.limit.map_or_else(default, Ok)?, self.config.reserve.unwrap_or(0));
+        Limits { limit, reserve, idle: self.config.release_idle_after }.check()
     }
 
-    fn finish(
+    pub(crate) fn finish(
         self,
         chunks: Box<dyn Chunks>,
         limits: Limits,
         pinned: Option<(Source, &Arc<CudaContext>)>,
     ) -> Result<Pool> {
-        let hygiene =
-            Hygiene { check: self.0.check == Some(true), scrub: self.0.scrub == Some(true) };
-        let host = Host::new(limits.limit, hygiene, pinned, self.0.copy_kernel != Some(false));
+        let hygiene = Hygiene {
+            check: self.config.check == Some(true),
+            scrub: self.config.scrub == Some(true),
+        };
+        let host = Host::new(limits.limit, hygiene, pinned, self.config.copy_kernel != Some(false));
         let core = Core::new(chunks, limits, host);
+        core.observe(self.observer);
         if hygiene.is_on() {
             core.disable_caches_for_good(&mut core.lock());
         }

@@ -39,10 +39,18 @@ impl Mapping {
 
     /// Memory that a forked child shares with its parent, so that a fork copies none of it.
     pub(crate) fn shared(len: usize) -> io::Result<Mapping> {
-        let file = memory_file()?;
-        file.set_len(len as u64)?;
-        // SAFETY: the file has no name and is closed below, so only this mapping can change it.
-        let mut map = unsafe { MmapMut::map_mut(&file) }?;
+        // SAFETY: the file has no name and is closed at once, so only this mapping can change it.
+        unsafe { Mapping::of(&memory_file(len)?) }
+    }
+
+    /// The whole of a [`memory_file`].
+    ///
+    /// # Safety
+    ///
+    /// Others who have the file write only bytes that this process is not using at the time.
+    pub(crate) unsafe fn of(file: &File) -> io::Result<Mapping> {
+        // SAFETY: the file cannot shrink, and the caller has agreed with its other users who writes what.
+        let mut map = unsafe { MmapMut::map_mut(file) }?;
         // Few systems give shared memory huge pages, but those that do pin it much faster.
         #[cfg(target_os = "linux")]
         let _ = map.advise(memmap2::Advice::HugePage);
@@ -61,18 +69,34 @@ impl Mapping {
     }
 }
 
-/// An empty file in memory, with no name. The size of `/dev/shm` does not bound it.
-fn memory_file() -> io::Result<File> {
+/// A file in memory with no name, whose length no one can change. It takes memory only where it is
+/// touched, and the size of `/dev/shm` does not bound it.
+#[cfg(target_os = "linux")]
+pub(crate) fn memory_file(len: usize) -> io::Result<File> {
+    use rustix::fs::{self, MemfdFlags, Mode, SealFlags};
+    let file = fs::memfd_create("pinpool", MemfdFlags::CLOEXEC | MemfdFlags::ALLOW_SEALING)?;
+    fs::fchmod(&file, Mode::RUSR | Mode::WUSR)?;
+    fs::ftruncate(&file, len as u64)?;
+    fs::fcntl_add_seals(&file, SealFlags::SHRINK | SealFlags::GROW | SealFlags::SEAL)?;
+    Ok(file.into())
+}
+
+#[cfg(not(target_os = "linux"))]
+pub(crate) fn memory_file(_: usize) -> io::Result<File> {
+    Err(io::ErrorKind::Unsupported.into())
+}
+
+/// Takes the page faults of `range` in one call, which is faster than one at a time. It is only a hint,
+/// which kernels before 5.14 ignore.
+pub(crate) fn populate(_range: Range<usize>, _for_writing: bool) {
     #[cfg(target_os = "linux")]
-    // SAFETY: the name is a C string, and a descriptor that comes back is new, so this owns it.
-    return unsafe {
-        match libc::memfd_create(c"pinpool".as_ptr(), libc::MFD_CLOEXEC | libc::MFD_ALLOW_SEALING) {
-            -1 => Err(io::Error::last_os_error()),
-            descriptor => Ok(std::os::fd::FromRawFd::from_raw_fd(descriptor)),
-        }
-    };
-    #[cfg(not(target_os = "linux"))]
-    return Err(io::ErrorKind::Unsupported.into());
+    {
+        let advice =
+            if _for_writing { libc::MADV_POPULATE_WRITE } else { libc::MADV_POPULATE_READ };
+        let start = _range.start & !(4 * crate::KIB - 1);
+        // SAFETY: this advice changes no byte and no mapping, and a bad range is only an error.
+        unsafe { libc::madvise(start as *mut _, _range.end - start, advice) };
+    }
 }
 
 /// Sets every byte of `range`.

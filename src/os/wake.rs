@@ -1,4 +1,4 @@
-//! Running a task's waker, which is user code, without letting its panic out.
+//! Running user code, such as a task's waker, without letting its panic out.
 
 use std::{
     mem,
@@ -17,7 +17,7 @@ pub(crate) fn discard(waker: Waker) {
 }
 
 /// The panic hook has already reported whatever is caught here.
-fn contain(call: impl FnOnce()) {
+pub(crate) fn contain(call: impl FnOnce()) {
     if let Err(payload) = panic::catch_unwind(AssertUnwindSafe(call)) {
         // The payload's drop is user code too. If it panics, the second payload is leaked, since
         // dropping that could go on for ever.

@@ -1,5 +1,6 @@
 //! Pinning memory that the caller owns, in place.
 
+mod region;
 mod registration;
 
 use std::{
@@ -218,7 +219,8 @@ impl<T: Pod, Access: 'static> Registered<T, Access> {
             )));
         };
         // SAFETY: the caller keeps these bytes mapped for as long as the guard has the registration.
-        let registration = unsafe { Registration::new(context, addr..end, flags)? };
+        let mut registration = unsafe { Registration::new(context, addr..end, flags)? };
+        registration.allow_kernel(end > addr);
         Ok(Registered { registration, len, capacity: None, types: PhantomData })
     }
 

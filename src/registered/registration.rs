@@ -91,7 +91,6 @@ impl Registration {
                 Err(fault) => return Err(unsafe { this.undo() }.err().unwrap_or(fault.into())),
             }
         }
-        this.allow_kernel(true);
         Ok(this)
     }
 

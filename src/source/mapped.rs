@@ -1,4 +1,5 @@
-//! Chunks that the system maps, as huge pages or as shared memory. They are touched on several threads and then registered.
+//! Chunks that the system maps, as huge pages or as shared memory. They are touched on several
+//! threads and then registered.
 
 use std::{collections::BTreeMap, io, ops::Range, sync::Arc};
 
@@ -20,9 +21,51 @@ const HUGE_PAGE: usize = 2 * MIB;
 /// Pinned for every context, and visible to kernels, as `cuMemAllocHost` memory is.
 const PORTABLE_AND_MAPPED: u32 = 1 | 2;
 
-pub(super) struct Mapped {
+/// Pins memory that the system has just mapped.
+pub(super) struct Pinner {
     context: RestoreContextOnDrop<CudaContext>,
     node: Option<u32>,
+}
+
+impl Pinner {
+    pub(super) fn new(context: &Arc<CudaContext>, node: Option<u32>) -> Pinner {
+        Pinner { context: RestoreContextOnDrop::new(context), node }
+    }
+
+    /// # Safety
+    ///
+    /// The chunk is zeroed, writable memory that nothing uses yet. It stays mapped until `unpin` succeeds.
+    pub(super) unsafe fn pin(&self, chunk: Range<usize>) -> Result<()> {
+        if let Some(node) = self.node
+            && let Err(error) = numa::prefer(chunk.clone(), node)
+        {
+            tracing::info!(node, %error, "cannot bind to the NUMA node; going on without");
+        }
+        // The kernel zeroes a page at its first touch. Left to the register call, that would run
+        // on one thread, with every other thread's launches stalled.
+        threads::in_parallel(chunk.clone(), |part| {
+            memory::populate(part.clone(), true);
+            // SAFETY: each byte is in the chunk, which nothing else uses yet.
+            part.step_by(PAGE).for_each(|page| unsafe { memory::fill(page..page + 1, 0) });
+        });
+        // SAFETY: the caller keeps the chunk mapped until it has been unregistered.
+        unsafe {
+            driver::memory::register(&self.context, chunk.start, chunk.len(), PORTABLE_AND_MAPPED)
+        }
+        .map_err(|fault| fault.allocating(PINNING, chunk.len()))
+    }
+
+    /// # Safety
+    ///
+    /// `pin` registered a chunk that starts there, and no copy uses it.
+    pub(super) unsafe fn unpin(&self, start: usize) -> Result<()> {
+        // SAFETY: the address starts a registration of ours, on which no work is queued.
+        Ok(unsafe { driver::memory::unregister(&self.context, start) }?)
+    }
+}
+
+pub(super) struct Mapped {
+    pinner: Pinner,
     map: fn(usize) -> io::Result<Mapping>,
     mappings: Mutex<BTreeMap<usize, Mapping>>,
 }
@@ -30,12 +73,7 @@ pub(super) struct Mapped {
 impl Mapped {
     pub(super) fn huge_pages(context: &Arc<CudaContext>, node: Option<u32>) -> Mapped {
         let map = |len| Mapping::new(len, HUGE_PAGE).inspect(Mapping::prepare_for_pinning);
-        Mapped {
-            context: RestoreContextOnDrop::new(context),
-            node,
-            map,
-            mappings: Mutex::default(),
-        }
+        Mapped { pinner: Pinner::new(context, node), map, mappings: Mutex::default() }
     }
 
     pub(super) fn shared(context: &Arc<CudaContext>, node: Option<u32>) -> Result<Mapped> {
@@ -50,27 +88,15 @@ impl Chunks for Mapped {
     fn acquire(&self, _: Option<usize>, len: usize) -> Result<usize> {
         let mapping = (self.map)(len).map_err(|error| Error::out_of_memory(PINNING, len, error))?;
         let addr = mapping.addr;
-        if let Some(node) = self.node
-            && let Err(error) = numa::prefer(addr..addr + len, node)
-        {
-            tracing::info!(node, %error, "cannot bind to the NUMA node; going on without");
-        }
-        // The kernel zeroes a page at its first touch. Left to the register call, that would run
-        // on one thread, with every other thread's launches stalled.
-        threads::in_parallel(addr..addr + len, |part| {
-            // SAFETY: each byte is in the new mapping, which nothing else knows of yet.
-            part.step_by(PAGE).for_each(|page| unsafe { memory::fill(page..page + 1, 0) });
-        });
-        // SAFETY: the mapping is kept until `release` has unregistered it.
-        unsafe { driver::memory::register(&self.context, addr, len, PORTABLE_AND_MAPPED) }
-            .map_err(|fault| fault.allocating(PINNING, len))?;
+        // SAFETY: nothing else knows of the new mapping, which is kept until `release` has unpinned it.
+        unsafe { self.pinner.pin(addr..addr + len)? };
         self.mappings.lock().insert(addr, mapping);
         Ok(addr)
     }
 
     unsafe fn release(&self, chunk: Range<usize>) -> Result<()> {
         // SAFETY: `acquire` registered the chunk, and no copy uses it. On failure the mapping stays.
-        unsafe { driver::memory::unregister(&self.context, chunk.start)? };
+        unsafe { self.pinner.unpin(chunk.start)? };
         self.mappings.lock().remove(&chunk.start);
         Ok(())
     }

@@ -1,6 +1,8 @@
 //! Where host chunks come from.
 
 mod allocated;
+#[cfg(target_os = "linux")]
+mod arena;
 mod expandable;
 mod hygiene;
 mod mapped;
@@ -8,6 +10,8 @@ mod unpinned;
 
 use std::{ops::Range, str::FromStr, sync::Arc};
 
+#[cfg(target_os = "linux")]
+pub(crate) use arena::Arena;
 use cudarc::driver::CudaContext;
 pub(crate) use hygiene::Hygiene;
 pub(crate) use unpinned::Unpinned;
@@ -103,13 +107,7 @@ impl Source {
         numa_node: Option<u32>,
     ) -> Result<Box<dyn Chunks>> {
         driver::check_process()?;
-        let node = || {
-            let node = numa_node.or_else(|| driver::nearest_numa_node(context));
-            if node.is_none() {
-                tracing::info!("neither the driver nor the system names the GPU's NUMA node");
-            }
-            node
-        };
+        let node = || node_for(context, numa_node);
         Ok(match self {
             Source::HugePages => Box::new(mapped::Mapped::huge_pages(context, node())),
             Source::Shared => Box::new(mapped::Mapped::shared(context, node())?),
@@ -124,6 +122,15 @@ impl Source {
     }
 }
 
+/// The chosen NUMA node, or else the one nearest the GPU.
+fn node_for(context: &CudaContext, chosen: Option<u32>) -> Option<u32> {
+    let node = chosen.or_else(|| driver::nearest_numa_node(context));
+    if node.is_none() {
+        tracing::info!("neither the driver nor the system names the GPU's NUMA node");
+    }
+    node
+}
+
 /// A supplier of chunks. Its calls may be slow, and are never made under a pool's lock.
 pub(crate) trait Chunks: Send + Sync {
     fn layout(&self, limit: usize) -> Layout {
@@ -135,7 +142,12 @@ pub(crate) trait Chunks: Send + Sync {
         memory::usable().unwrap_or(0)
     }
 
-    /// The address of `len` new bytes, aligned to a page. On the host they are all zero.
+    /// Whether it has one chunk, which stays until the pool is torn down.
+    fn is_fixed(&self) -> bool {
+        false
+    }
+
+    /// The address of `len` new bytes, aligned to a page. On the host they are initialised.
     /// `at` is where the piece goes, for [`Layout::Pieces`].
     fn acquire(&self, at: Option<usize>, len: usize) -> Result<usize>;
 

@@ -31,7 +31,10 @@ mod operating;
 mod order;
 mod order_costs;
 mod paged;
+#[cfg(target_os = "linux")]
+mod processes;
 mod ranges;
+mod regions;
 mod registered;
 mod resizing;
 mod reuse;
@@ -61,6 +64,9 @@ fn main() -> std::process::ExitCode {
         device::tests,
         device_order::tests,
         registered::tests,
+        regions::tests,
+        #[cfg(target_os = "linux")]
+        processes::tests,
         reuse::tests,
         order::tests,
         order_costs::tests,
@@ -73,6 +79,8 @@ fn main() -> std::process::ExitCode {
         model::tests,
         staging::tests,
         soak::tests,
+        #[cfg(target_os = "linux")]
+        processes::kills::tests,
         faults::tests,
     ])
 }

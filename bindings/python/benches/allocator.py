@@ -106,9 +106,8 @@ def compiled_graphs() -> float:
     model = torch.nn.Sequential(torch.nn.Linear(256, 256), torch.nn.GELU()).cuda()
     step = torch.compile(model, mode="reduce-overhead")
     with torch.no_grad():
-        return sum(
-            step(torch.randn(300, 256).pin_memory().cuda(non_blocking=True)).sum().item() for _ in range(200)
-        )
+        inputs = (torch.randn(300, 256).pin_memory().cuda(non_blocking=True) for _ in range(200))
+        return sum(float(step(batch).sum()) for batch in inputs)
 
 
 def programs(_: list[Path]) -> dict[str, object]:

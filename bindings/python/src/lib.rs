@@ -2,6 +2,8 @@
 
 mod allocator;
 mod blocks;
+#[cfg(target_os = "linux")]
+mod ipc;
 mod pool;
 
 use pinpool::{Builder, Config, Error, ErrorKind, Pool};
@@ -39,6 +41,9 @@ fn check_settings(settings: &str) -> PyResult<()> {
 
 #[pymodule]
 mod _native {
+    #[cfg(target_os = "linux")]
+    #[pymodule_export]
+    use super::ipc::{Consumer, Outgoing, Producer};
     #[pymodule_export]
     use super::{
         allocator::{configure_torch, torch_hooks, torch_pool},

@@ -61,7 +61,7 @@ impl NativePool {
             Err(Error::Timeout { .. }) => self.wait(py, size.max(1), timeout)?,
             lease => lease.map_err(exception)?,
         };
-        Ok(Block { ptr: BLOCKS.insert(lease).map_err(exception)?, size })
+        Block::new(size, lease)
     }
 
     fn trim(&self, py: Python<'_>, keep: usize) -> PyResult<usize> {
@@ -134,13 +134,24 @@ impl NativePool {
 impl Block {
     #[getter]
     fn __array_interface__<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyDict>> {
-        let interface = PyDict::new(py);
-        interface.set_item("version", 3)?;
-        interface.set_item("typestr", "|u1")?;
-        interface.set_item("shape", (self.size,))?;
-        interface.set_item("data", (self.ptr, false))?;
-        Ok(interface)
+        array_interface(py, self.ptr, self.size)
     }
+}
+
+impl Block {
+    pub fn new(size: usize, lease: Lease<u8>) -> PyResult<Block> {
+        Ok(Block { ptr: BLOCKS.insert(lease).map_err(exception)?, size })
+    }
+}
+
+/// What makes NumPy see `size` writable bytes at `ptr`.
+pub fn array_interface(py: Python<'_>, ptr: usize, size: usize) -> PyResult<Bound<'_, PyDict>> {
+    let interface = PyDict::new(py);
+    interface.set_item("version", 3)?;
+    interface.set_item("typestr", "|u1")?;
+    interface.set_item("shape", (size,))?;
+    interface.set_item("data", (ptr, false))?;
+    Ok(interface)
 }
 
 impl Drop for Block {

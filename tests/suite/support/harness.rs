@@ -30,6 +30,8 @@ pub enum Needs {
     /// Either driver, and `fork`.
     UnixDriver,
     Linux,
+    /// Linux, and the right to become another user.
+    Root,
     /// A build with AddressSanitizer.
     Asan,
     /// It is no test, but a whole process that a test starts with [`child`].
@@ -106,6 +108,11 @@ pub fn quiet_child(name: &str, variables: &[(&str, &str)]) {
     let output = child(name, variables);
     assert_eq!(String::from_utf8_lossy(&output.stderr), "");
     assert!(output.status.success(), "{}", output.status);
+}
+
+fn is_root() -> bool {
+    let status = std::fs::read_to_string("/proc/self/status").unwrap_or_default();
+    status.lines().any(|line| line.starts_with("Uid:\t0\t0"))
 }
 
 fn has_gpu() -> bool {
@@ -201,6 +208,7 @@ pub fn run(modules: &[fn() -> Vec<Test>]) -> ExitCode {
             Needs::Gpu => (has_driver && !on_stand_in(), "GPU only"),
             Needs::UnixDriver => (has_driver && cfg!(unix), ""),
             Needs::Linux => (cfg!(target_os = "linux"), ""),
+            Needs::Root => (is_root(), "root only"),
             Needs::Asan => (cfg!(asan), "ASan only"),
             Needs::Nothing | Needs::Child => (true, ""),
         };

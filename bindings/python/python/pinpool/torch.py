@@ -1,13 +1,14 @@
-"""pinpool as PyTorch's pinned allocator."""
+"""pinpool as PyTorch's pinned allocator, and a faster `DataLoader`."""
 
 import json
 import threading
 from typing import Any
 
 from . import _native, _shim
+from ._loader import DataLoader
 from ._settings import Installation, Size
 
-__all__ = ["install", "stats"]
+__all__ = ["DataLoader", "install", "stats"]
 
 _installation = Installation()
 _lock = threading.Lock()

@@ -1,0 +1,116 @@
+//! The two ends of `pinpool.torch.DataLoader`'s shared memory.
+
+use std::time::Duration;
+
+use parking_lot::Mutex;
+use pinpool::ipc::{self, Token};
+use pyo3::{exceptions::PyValueError, prelude::*, types::PyDict};
+
+use crate::{
+    blocks::BLOCKS,
+    builder, exception,
+    pool::{Block, NativePool, array_interface},
+};
+
+/// It is `None` only while it drops.
+#[pyclass(frozen, module = "pinpool._native")]
+pub struct Consumer(Option<ipc::Consumer>);
+
+#[pymethods]
+impl Consumer {
+    /// With no device, the memory is not pinned.
+    #[new]
+    fn new(py: Python<'_>, settings: &str, device: Option<usize>) -> PyResult<Consumer> {
+        let builder = builder(settings)?;
+        let build = || match device {
+            Some(device) => ipc::Consumer::new(builder, &BLOCKS.context(device)?),
+            None => ipc::Consumer::unpinned(builder),
+        };
+        py.detach(build).map(|consumer| Consumer(Some(consumer))).map_err(exception)
+    }
+
+    #[getter]
+    fn address(&self) -> &str {
+        self.inner().address()
+    }
+
+    #[getter]
+    fn pool(&self) -> NativePool {
+        NativePool(self.inner().pool().clone())
+    }
+
+    fn redeem(&self, token: &[u8]) -> PyResult<Block> {
+        let lease = Token::from_bytes(token)
+            .and_then(|token| self.inner().redeem(token))
+            .map_err(exception)?;
+        Block::new(lease.len(), lease)
+    }
+
+    fn revoke(&self, py: Python<'_>, pid: u32) -> PyResult<usize> {
+        py.detach(|| self.inner().revoke(pid)).map_err(exception)
+    }
+}
+
+impl Consumer {
+    fn inner(&self) -> &ipc::Consumer {
+        self.0.as_ref().expect("present until dropped")
+    }
+}
+
+impl Drop for Consumer {
+    fn drop(&mut self) {
+        // Unpinning can wait for the GPU.
+        let consumer = self.0.take();
+        Python::try_attach(|py| py.detach(|| drop(consumer)));
+    }
+}
+
+#[pyclass(module = "pinpool._native")]
+pub struct Producer(ipc::Producer);
+
+#[pymethods]
+impl Producer {
+    #[new]
+    fn new(py: Python<'_>, address: &str) -> PyResult<Producer> {
+        // SAFETY: the loader's workers reach the memory only through their blocks, and `_parcel.py`
+        // hands a block over only when no tensor of it is left.
+        py.detach(|| unsafe { ipc::Producer::attach(address) }).map(Producer).map_err(exception)
+    }
+
+    /// It never waits for room.
+    fn lease(&mut self, py: Python<'_>, size: usize) -> PyResult<Outgoing> {
+        let mut block =
+            py.detach(|| self.0.lease_timeout::<u8>(size, Duration::ZERO)).map_err(exception)?;
+        Ok(Outgoing {
+            ptr: block.as_mut_ptr().expose_provenance(),
+            size,
+            block: Mutex::new(Some(block)),
+        })
+    }
+}
+
+#[pyclass(frozen, module = "pinpool._native")]
+pub struct Outgoing {
+    #[pyo3(get)]
+    ptr: usize,
+    size: usize,
+    block: Mutex<Option<ipc::Outgoing<u8>>>,
+}
+
+#[pymethods]
+impl Outgoing {
+    #[getter]
+    fn __array_interface__<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyDict>> {
+        array_interface(py, self.ptr, self.size)
+    }
+
+    /// Returns the token. No view of the block may be left.
+    fn hand_over(&self) -> PyResult<[u8; Token::LEN]> {
+        let block = self
+            .block
+            .lock()
+            .take()
+            .ok_or_else(|| PyValueError::new_err("it was handed over before"))?;
+        block.into_token().map(Token::to_bytes).map_err(exception)
+    }
+}

@@ -1,0 +1,15 @@
+//! Pinned blocks that other processes fill. It needs Linux.
+//!
+#![doc = include_str!("../../docs/processes.md")]
+
+mod consumer;
+mod ledger;
+mod message;
+mod producer;
+mod server;
+mod socket;
+mod token;
+
+pub use consumer::Consumer;
+pub use producer::{Outgoing, Producer};
+pub use token::Token;

@@ -1,0 +1,178 @@
+//! The consumer's thread for one producer. It leases on that producer's behalf, so all producers share
+//! the one pool, with its limit and its fair queue.
+
+use std::{
+    fs::File,
+    io,
+    os::fd::{AsFd, OwnedFd},
+    pin::pin,
+    sync::Arc,
+    task::{Context, Poll, Waker},
+    time::{Duration, Instant},
+};
+
+use super::{
+    ledger::{Ledger, Peer},
+    message::{LONGEST, Reply, Request, VERSION},
+    socket::{Bell, Received, Socket},
+};
+use crate::{Error, Lease, Pool, Result};
+
+/// A producer that has waited this long has the blocks of killed producers taken back for it.
+const PATIENCE: Duration = Duration::from_millis(250);
+
+/// What the consumer and all of its threads share.
+pub(super) struct Hub {
+    pub(super) ledger: Ledger,
+    pub(super) pool: Pool,
+    pub(super) file: Arc<File>,
+    /// The address of the file's first byte.
+    pub(super) base: usize,
+    /// Producers watch this for the consumer's death. The socket does not tell them, since workers that
+    /// were forked later keep its end open.
+    pub(super) pidfd: Option<OwnedFd>,
+}
+
+pub(super) struct Line {
+    pub(super) socket: Socket,
+    pub(super) bell: Arc<Bell>,
+}
+
+pub(super) struct Server {
+    hub: Arc<Hub>,
+    line: Arc<Line>,
+    peer: Arc<Peer>,
+    has_said_goodbye: bool,
+    is_gone: bool,
+}
+
+impl Server {
+    pub(super) fn run(hub: Arc<Hub>, line: Arc<Line>, peer: Arc<Peer>) {
+        let mut server = Server { hub, line, peer, has_said_goodbye: false, is_gone: false };
+        if let Err(error) = server.serve() {
+            tracing::warn!(%error, "lost touch with a producer; the blocks that it is filling leak");
+        }
+        if !server.has_said_goodbye {
+            _ = server.peer.killed.set(Instant::now());
+        }
+        server.hub.ledger.disconnect(&server.peer, server.is_gone);
+        server.line.socket.shut_down();
+    }
+
+    /// It goes on after the consumer is dropped, for as long as the producer is filling a block.
+    fn serve(&mut self) -> io::Result<()> {
+        let hub = Arc::clone(&self.hub);
+        while !self.is_gone && (!hub.ledger.is_closed() || hub.ledger.is_filling(&self.peer)) {
+            match self.listen(None)? {
+                Some(Request::Hello { pid }) => {
+                    _ = self.peer.pid.set(pid);
+                    let descriptors = [Some(hub.file.as_fd()), hub.pidfd.as_ref().map(AsFd::as_fd)];
+                    let descriptors = Vec::from_iter(descriptors.into_iter().flatten());
+                    self.line
+                        .socket
+                        .send(&Reply::Welcome { version: VERSION }.encode(), &descriptors)
+                        .or_else(unless_gone)?;
+                }
+                Some(Request::Lease { bytes, nanoseconds }) => {
+                    let outcome = self.lease(bytes as usize, Duration::from_nanos(nanoseconds))?;
+                    self.line.socket.send(&self.reply(outcome), &[]).or_else(unless_gone)?;
+                }
+                _ => {}
+            }
+        }
+        Ok(())
+    }
+
+    /// Waits for one message or for the bell. It acts on a message that needs no reply, and returns any other.
+    fn listen(&mut self, timeout: Option<Duration>) -> io::Result<Option<Request>> {
+        if !self.line.bell.wait_beside(&self.line.socket, timeout)? {
+            return Ok(None);
+        }
+        match self.line.socket.receive()? {
+            Received::NothingYet => {}
+            Received::End => self.is_gone = true,
+            Received::Packet(packet, _) => {
+                match Request::decode(&packet).map(|(request, _)| request) {
+                    Some(Request::Release { generation }) => {
+                        self.hub.ledger.let_go(generation, &self.peer, false)
+                    }
+                    Some(Request::HandOver { generation }) => {
+                        self.hub.ledger.let_go(generation, &self.peer, true)
+                    }
+                    Some(Request::Goodbye {}) => self.has_said_goodbye = true,
+                    request => return Ok(request),
+                }
+            }
+        }
+        Ok(None)
+    }
+
+    /// Keeps listening while it waits, since the producer's other threads may give blocks back.
+    /// It gives `None` if either side leaves meanwhile.
+    fn lease(&mut self, bytes: usize, timeout: Duration) -> io::Result<Option<Result<Lease<u8>>>> {
+        let (hub, started) = (Arc::clone(&self.hub), Instant::now());
+        if timeout.is_zero() {
+            return Ok((!hub.ledger.is_closed()).then(|| hub.pool.lease_timeout(bytes, timeout)));
+        }
+        let (mut request, waker) =
+            (pin!(hub.pool.lease_async(bytes)), Waker::from(Arc::clone(&self.line.bell)));
+        while !self.is_gone && !hub.ledger.is_closed() {
+            if let Poll::Ready(outcome) = request.as_mut().poll(&mut Context::from_waker(&waker)) {
+                return Ok(Some(outcome));
+            }
+            let waited = started.elapsed();
+            if waited >= PATIENCE.min(timeout) {
+                hub.ledger.revoke_killed();
+            }
+            if waited >= timeout {
+                return Ok(Some(Err(hub.pool.time_out(bytes, timeout))));
+            }
+            self.listen(Some(PATIENCE.min(timeout - waited)))?;
+        }
+        Ok(None)
+    }
+
+    fn reply(&self, outcome: Option<Result<Lease<u8>>>) -> Vec<u8> {
+        let reply = match outcome {
+            None => Reply::Closed {},
+            Some(Ok(lease)) => {
+                let offset = if lease.is_empty() {
+                    0
+                } else {
+                    (lease.as_ptr().addr() - self.hub.base) as u64
+                };
+                let lent = self.hub.ledger.lend(lease, &self.peer);
+                lent.map_or(Reply::Closed {}, |(generation, secret)| Reply::Block {
+                    generation,
+                    secret,
+                    offset,
+                })
+            }
+            Some(Err(Error::Timeout { limit, in_use, in_flight, .. })) => Reply::Timeout {
+                limit: limit as u64,
+                in_use: in_use as u64,
+                in_flight: in_flight as u64,
+            },
+            Some(Err(Error::TooLarge { limit, .. })) => Reply::TooLarge { limit: limit as u64 },
+            Some(Err(error)) => {
+                let mut packet =
+                    Reply::Failed { reserved: self.hub.pool.stats().reserved as u64 }.encode();
+                packet.extend(match error {
+                    Error::OutOfMemory { reason, .. } => reason.into_bytes(),
+                    other => other.to_string().into_bytes(),
+                });
+                packet.truncate(LONGEST);
+                return packet;
+            }
+        };
+        reply.encode()
+    }
+}
+
+/// A reply to a producer that has gone is no failure. Its last messages are still to be read.
+fn unless_gone(error: io::Error) -> io::Result<()> {
+    match error.kind() {
+        io::ErrorKind::BrokenPipe | io::ErrorKind::ConnectionReset => Ok(()),
+        _ => Err(error),
+    }
+}
