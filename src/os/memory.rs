@@ -5,7 +5,9 @@ use std::{fs::File, io, ops::Range, sync::LazyLock};
 use memmap2::MmapMut;
 use sysinfo::{MemoryRefreshKind, ProcessRefreshKind, ProcessesToUpdate, System};
 
-use crate::{Error, Result};
+use crate::{Error, MIB, Result};
+
+pub(crate) const HUGE_PAGE: usize = 2 * MIB;
 
 /// The memory that this process may use: the machine's, or its container's if that is less.
 pub(crate) fn usable() -> Result<usize> {
@@ -37,10 +39,28 @@ impl Mapping {
         Ok(Mapping { map, addr })
     }
 
-    /// Memory that a forked child shares with its parent, so that a fork copies none of it.
+    /// Memory that a forked child shares with its parent, so that a fork copies none of it. It starts
+    /// on a huge page, which the kernel would not arrange by itself.
+    #[cfg(target_os = "linux")]
     pub(crate) fn shared(len: usize) -> io::Result<Mapping> {
-        // SAFETY: the file has no name and is closed at once, so only this mapping can change it.
-        unsafe { Mapping::of(&memory_file(len)?) }
+        use std::os::fd::AsRawFd;
+        let (file, room) = (memory_file(len)?, Mapping::new(len, HUGE_PAGE)?);
+        let start = std::ptr::with_exposed_provenance_mut(room.addr);
+        let (access, flags) =
+            (libc::PROT_READ | libc::PROT_WRITE, libc::MAP_SHARED | libc::MAP_FIXED);
+        // SAFETY: this replaces only part of `room`, which nothing has used and whose drop unmaps it all.
+        // The file has no name and is closed at once, so only this mapping can change it.
+        if unsafe { libc::mmap(start, len, access, flags, file.as_raw_fd(), 0) } == libc::MAP_FAILED
+        {
+            return Err(io::Error::last_os_error());
+        }
+        let _ = room.map.advise(memmap2::Advice::HugePage);
+        Ok(room)
+    }
+
+    #[cfg(not(target_os = "linux"))]
+    pub(crate) fn shared(_: usize) -> io::Result<Mapping> {
+        Err(io::ErrorKind::Unsupported.into())
     }
 
     /// The whole of a [`memory_file`].
@@ -96,6 +116,20 @@ pub(crate) fn populate(_range: Range<usize>, _for_writing: bool) {
         let start = _range.start & !(4 * crate::KIB - 1);
         // SAFETY: this advice changes no byte and no mapping, and a bad range is only an error.
         unsafe { libc::madvise(start as *mut _, _range.end - start, advice) };
+    }
+}
+
+/// Puts `range` of a shared mapping on huge pages, which few systems do for shared memory unless
+/// they are asked this way. It is only a hint, which kernels before 6.1 ignore.
+pub(crate) fn collapse(_range: Range<usize>) {
+    #[cfg(target_os = "linux")]
+    {
+        // The libc crate has this number only for glibc.
+        const MADV_COLLAPSE: i32 = 25;
+        // The kernel skips a huge page of which no part has been touched.
+        _range.clone().step_by(HUGE_PAGE).for_each(|page| populate(page..page + 1, true));
+        // SAFETY: this advice changes no byte and no address, and a bad range is only an error.
+        unsafe { libc::madvise(_range.start as *mut _, _range.len(), MADV_COLLAPSE) };
     }
 }
 

@@ -8,16 +8,15 @@ use parking_lot::Mutex;
 
 use super::{Chunks, PINNING};
 use crate::{
-    Error, MIB, Result,
+    Error, Result,
     carve::PAGE,
     driver::{self, RestoreContextOnDrop},
     os::{
-        memory::{self, Mapping},
+        memory::{self, HUGE_PAGE, Mapping},
         numa, threads,
     },
 };
 
-const HUGE_PAGE: usize = 2 * MIB;
 /// Pinned for every context, and visible to kernels, as `cuMemAllocHost` memory is.
 const PORTABLE_AND_MAPPED: u32 = 1 | 2;
 
@@ -25,11 +24,13 @@ const PORTABLE_AND_MAPPED: u32 = 1 | 2;
 pub(super) struct Pinner {
     context: RestoreContextOnDrop<CudaContext>,
     node: Option<u32>,
+    /// Whether the memory gets huge pages only by [`memory::collapse`].
+    collapses: bool,
 }
 
 impl Pinner {
     pub(super) fn new(context: &Arc<CudaContext>, node: Option<u32>) -> Pinner {
-        Pinner { context: RestoreContextOnDrop::new(context), node }
+        Pinner { context: RestoreContextOnDrop::new(context), node, collapses: false }
     }
 
     /// # Safety
@@ -44,6 +45,9 @@ impl Pinner {
         // The kernel zeroes a page at its first touch. Left to the register call, that would run
         // on one thread, with every other thread's launches stalled.
         threads::in_parallel(chunk.clone(), |part| {
+            if self.collapses {
+                memory::collapse(part.clone());
+            }
             memory::populate(part.clone(), true);
             // SAFETY: each byte is in the chunk, which nothing else uses yet.
             part.step_by(PAGE).for_each(|page| unsafe { memory::fill(page..page + 1, 0) });
@@ -80,7 +84,8 @@ impl Mapped {
         if !cfg!(target_os = "linux") {
             return Err(Error::unsupported("Source::Shared needs Linux; use Source::AllocHost"));
         }
-        Ok(Mapped { map: Mapping::shared, ..Mapped::huge_pages(context, node) })
+        let pinner = Pinner { collapses: true, ..Pinner::new(context, node) };
+        Ok(Mapped { pinner, map: Mapping::shared, mappings: Mutex::default() })
     }
 }
 

@@ -374,7 +374,8 @@ fn search(kind: Kind) {
 }
 
 pub fn tests() -> Vec<Test> {
-    let sources = [Source::AllocHost, Source::HugePages, Source::Expandable, Source::Managed];
+    let sources =
+        [Source::AllocHost, Source::HugePages, Source::Shared, Source::Expandable, Source::Managed];
     let test = |kind| {
         let (name, needs) = match kind {
             Kind::Unpinned => ("Unpinned".into(), Needs::Nothing),

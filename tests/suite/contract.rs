@@ -35,7 +35,8 @@ pub fn tests() -> Vec<Test> {
         Driver bytes_survive_a_round_trip,
         Driver nothing_is_unpinned_under_a_dropped_download,
     ];
-    let sources = [Source::AllocHost, Source::HugePages, Source::Expandable, Source::Managed];
+    let sources =
+        [Source::AllocHost, Source::HugePages, Source::Shared, Source::Expandable, Source::Managed];
     let kinds = sources.map(Some).into_iter().chain([None]);
     let mut tests = Vec::new();
     for (source, (name, needs, case)) in kinds.flat_map(|source| cases.map(|case| (source, case))) {

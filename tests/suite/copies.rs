@@ -291,7 +291,13 @@ tests!(
     fn a_kernel_uses_a_lent_lease_in_place() {
         let (context, stream) = (context(), context().new_stream().unwrap());
         let kernel = kernel::scale_add(&context).unwrap();
-        for source in [Source::AllocHost, Source::HugePages, Source::Expandable, Source::Managed] {
+        for source in [
+            Source::AllocHost,
+            Source::HugePages,
+            Source::Shared,
+            Source::Expandable,
+            Source::Managed,
+        ] {
             let pool = Pool::builder().limit(2 * MIB).source(source).build(&context).unwrap();
             let lease = pool.lease_from_slice(&[1.0_f32, 2.0, 3.0]).unwrap();
             let host = lease.as_ptr();

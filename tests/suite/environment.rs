@@ -126,9 +126,12 @@ tests!(
 
     #[needs(StandIn)]
     fn a_pool_on_another_device_leaves_device_0_and_each_threads_context_alone() {
-        for (source, bound) in
-            [(Source::AllocHost, false), (Source::HugePages, true), (Source::Expandable, true)]
-        {
+        for (source, bound) in [
+            (Source::AllocHost, false),
+            (Source::HugePages, true),
+            (Source::Shared, true),
+            (Source::Expandable, true),
+        ] {
             let (zero, one) = (context(), pinpool::context(1).unwrap());
             let stream = one.new_stream().unwrap();
             let thread = thread::spawn(move || {

@@ -160,7 +160,7 @@ tests!(
 
     #[needs(StandIn)]
     fn a_driver_that_refuses_to_pin_more_gets_smaller_chunks_and_then_a_clear_error() {
-        for source in [Source::AllocHost, Source::HugePages, Source::Expandable] {
+        for source in [Source::AllocHost, Source::HugePages, Source::Shared, Source::Expandable] {
             let pool = Pool::builder().limit(GIB).source(source).build(&context()).unwrap();
             sim(&format!("cap host {}", 256 * MIB));
             let mut held: Vec<_> = std::iter::from_fn(|| pool.lease::<u8>(3 * MIB).ok()).collect();
