@@ -1,34 +1,41 @@
 #!/usr/bin/env bash
-# Draws the README's chart from the first table in benchmarks.md: docs/chart.sh > docs/chart.svg
+# Draws the README's chart from the tables in benchmarks.md: docs/chart.sh > docs/chart.svg
 set -euo pipefail
 awk -F' *[|] *' '
-function number(cell) { gsub(/,/, "", cell); return cell + 0 }
-function x(ns) { return 190 + 100 * log(ns) / log(10) }
-function text(at, y, anchor, words) {
-  printf "<text x=\"%d\" y=\"%d\" text-anchor=\"%s\">%s</text>\n", at, y, anchor, words
+function text(x, y, more, words) { printf "<text x=\"%d\" y=\"%d\"%s>%s</text>\n", x, y, more, words }
+# The first number in that column of the row whose label starts so.
+function figure(label, column,    r) {
+  for (r = 1; r <= rows; r++) if (index(cell[r, 1], label) == 1 && match(cell[r, column], /^[0-9.]+/))
+    return substr(cell[r, column], 1, RLENGTH)
+  print "benchmarks.md has no figure for: " label > "/dev/stderr"
+  exit 1
 }
-/^\| Workload/ { for (c = 3; c <= 6; c++) name[c] = $c; on = 1; getline; next }
-on && !/^\|/ { exit }
-on { gsub(/`/, "", $2); label[++rows] = $2; for (c = 3; c <= 6; c++) cell[rows, c] = $c }
+function bar(y, name, value, most, unit, colour,    width) {
+  width = 440 * value / most
+  text(190, y + 12, " text-anchor=\"end\"", name)
+  printf "<rect x=\"200\" y=\"%d\" width=\"%.0f\" height=\"15\" fill=\"%s\"/>\n", y, width, colour
+  text(206 + width, y + 12, "", value " " unit)
+}
+function job(title, unit, us, ours, peer, theirs,    most, y) {
+  most = ours + 0 > theirs + 0 ? ours : theirs
+  y = 22 + 66 * jobs++
+  text(16, y, " font-weight=\"bold\"", title)
+  bar(y + 7, us, ours, most, unit, "#0b7a5b")
+  bar(y + 25, peer, theirs, most, unit, "#9aa1aa")
+}
+/^\|/ { rows++; for (c = 2; c < NF; c++) cell[rows, c - 1] = $c }
 END {
-  series = split("3 4 6", column, " "); split("#0b7a5b #d9772b #7d8590", colour, " ")
-  bottom = 62 + 56 * rows
-  printf "<svg xmlns=\"http://www.w3.org/2000/svg\" width=\"760\" height=\"%d\"", bottom + 28
-  print " font-family=\"sans-serif\" font-size=\"12\">\n<rect width=\"100%\" height=\"100%\" fill=\"white\"/>"
-  text(190, 20, "start", "Nanoseconds for a lease and its drop, on a log scale. Shorter is faster.")
-  for (ns = 1; ns <= 100000; ns *= 10) {
-    printf "<path d=\"M%.0f 54V%d\" stroke=\"#dddddd\"/>\n", x(ns), bottom
-    text(x(ns), bottom + 16, "middle", ns)
-  }
-  for (s = 1; s <= series; s++) {
-    printf "<rect x=\"%d\" y=\"32\" width=\"12\" height=\"12\" fill=\"%s\"/>\n", 50 + 140 * s, colour[s]
-    text(68 + 140 * s, 42, "start", name[column[s]])
-    for (r = 1; r <= rows; r++) {
-      y = 56 * r + 15 * s - 9; value = cell[r, column[s]]; sub(/ .*/, "", value)
-      printf "<rect x=\"190\" y=\"%d\" width=\"%.0f\" height=\"13\" fill=\"%s\"/>\n", y, x(number(value)) - 190, colour[s]
-      text(x(number(value)) + 6, y + 11, "start", value)
-      if (s == 2) text(180, y + 11, "end", label[r])
-    }
-  }
+  print "<svg xmlns=\"http://www.w3.org/2000/svg\" width=\"730\" height=\"340\" font-family=\"sans-serif\" font-size=\"13\">"
+  print "<rect width=\"100%\" height=\"100%\" fill=\"white\"/>"
+  job("Memory held for a trace of LLM requests, over its live bytes (shorter is better)", "times",
+    "pinpool", figure("Grown from empty", 3), "PyTorch", figure("The same: PyTorch", 3))
+  job("Pinning a tensor of 4.5 GiB (shorter is better)", "s",
+    "pinpool", figure("Making one of 4.5", 4), "PyTorch, tuned", figure("Making one of 4.5", 3))
+  job("Loading a checkpoint for the first time", "GB/s",
+    "pinpool", figure("pinpool", 2), "fastsafetensors", figure("fastsafetensors", 2))
+  job("Feeding records to the GPU through a DataLoader", "GB/s",
+    "pinpool", figure("Records of 147", 3), "PyTorch", figure("Records of 147", 2))
+  job("Restoring KV cache pages of 4 KiB a layer", "GB/s",
+    "pinpool", figure("32 pages of 64", 2), "cuMemcpyBatchAsync", figure("The same, by `cuMemcpyBatchAsync`", 2))
   print "</svg>"
 }' "$(dirname "$0")/benchmarks.md"
