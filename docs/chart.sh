@@ -32,7 +32,7 @@ END {
   job("Pinning a tensor of 4.5 GiB (shorter is better)", "s",
     "pinpool", figure("Making one of 4.5", 4), "PyTorch, tuned", figure("Making one of 4.5", 3))
   job("Loading a checkpoint for the first time", "GB/s",
-    "pinpool", figure("pinpool", 2), "fastsafetensors", figure("fastsafetensors", 2))
+    "pinpool", figure("pinpool, `Checkpoint", 2), "fastsafetensors", figure("fastsafetensors", 2))
   job("Feeding records to the GPU through a DataLoader", "GB/s",
     "pinpool", figure("Records of 147", 3), "PyTorch", figure("Records of 147", 2))
   job("Restoring KV cache pages of 4 KiB a layer", "GB/s",

@@ -96,6 +96,13 @@ impl Claim {
         Claim::of(core, block, request)
     }
 
+    /// A claim on memory that the pool has free now, if there is such. Having none is no refusal.
+    #[cfg(target_os = "linux")]
+    pub(super) fn ready(core: &Core, element: Layout, len: usize) -> Option<Result<Claim>> {
+        let request = Request::new(core, element, len).ok()??;
+        Some(Claim::of(core, core.take_ready(request.class)?, request))
+    }
+
     /// Claims a block that was just taken for `request`.
     #[inline]
     pub(super) fn of(core: &Core, block: Block, request: Request) -> Result<Claim> {

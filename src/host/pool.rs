@@ -142,6 +142,14 @@ impl Pool {
         Ok(unsafe { Lease::new(claim, len) })
     }
 
+    /// As [`try_lease`](Self::try_lease), for a caller that has another way if there is no room.
+    #[cfg(target_os = "linux")]
+    pub(crate) fn lease_if_ready(&self, len: usize) -> Option<Result<Lease<u8>>> {
+        let claim = Claim::ready(&self.core, Layout::new::<u8>(), len)?;
+        // SAFETY: the claim was made for `len` of this layout.
+        Some(claim.map(|claim| unsafe { Lease::new(claim, len) }))
+    }
+
     /// Leases as many elements as `src` has, and queues a [download](Lease::download) into them.
     pub fn download<T: Pod, D: DevicePtr<T>>(
         &self,

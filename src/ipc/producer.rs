@@ -120,7 +120,7 @@ impl Producer {
     }
 
     /// As [`lease`](Self::lease), but it fails with [`Error::Timeout`] in the end. A zero timeout grows the
-    /// pool but never waits for room.
+    /// pool but never waits at the limit.
     pub fn lease_timeout<T: Pod>(&mut self, len: usize, timeout: Duration) -> Result<Outgoing<T>> {
         let link = &*self.0;
         link.process.check()?;

@@ -16,10 +16,13 @@ use super::{
     message::{LONGEST, Reply, Request, VERSION},
     socket::{Bell, Received, Socket},
 };
-use crate::{Error, Lease, Pool, Result};
+use crate::{Error, Lease, Pool, Result, os::backoff::Backoff};
 
 /// A producer that has waited this long has the blocks of killed producers taken back for it.
 const PATIENCE: Duration = Duration::from_millis(250);
+
+/// About what it takes to pin a chunk, so a copy that ends within this is the quicker source of room.
+const GRACE: Duration = Duration::from_millis(20);
 
 /// What the consumer and all of its threads share.
 pub(super) struct Hub {
@@ -31,6 +34,26 @@ pub(super) struct Hub {
     /// Producers watch this for the consumer's death. The socket does not tell them, since workers that
     /// were forked later keep its end open.
     pub(super) pidfd: Option<OwnedFd>,
+}
+
+impl Hub {
+    /// A consumer that catches up queues many copies at once, and its producers all ask for new blocks.
+    /// Growing for each such burst would slowly double the pool, so this first gives those copies a moment.
+    /// It does not wait at the limit, where the request's own timeout decides.
+    fn lease_without_growing(&self, bytes: usize) -> Option<Result<Lease<u8>>> {
+        let (started, backoff) = (Instant::now(), Backoff::new());
+        while !self.ledger.is_closed() && started.elapsed() < GRACE {
+            let stats = self.pool.stats();
+            let outcome = self.pool.lease_if_ready(bytes);
+            let may_grow = bytes <= stats.limit.saturating_sub(stats.reserved);
+            if outcome.is_some() || !may_grow || stats.in_flight - stats.written_off < bytes.max(1)
+            {
+                return outcome;
+            }
+            backoff.pause();
+        }
+        None
+    }
 }
 
 pub(super) struct Line {
@@ -111,6 +134,9 @@ impl Server {
     /// It gives `None` if either side leaves meanwhile.
     fn lease(&mut self, bytes: usize, timeout: Duration) -> io::Result<Option<Result<Lease<u8>>>> {
         let (hub, started) = (Arc::clone(&self.hub), Instant::now());
+        if let Some(outcome) = hub.lease_without_growing(bytes) {
+            return Ok(Some(outcome));
+        }
         if timeout.is_zero() {
             return Ok((!hub.ledger.is_closed()).then(|| hub.pool.lease_timeout(bytes, timeout)));
         }

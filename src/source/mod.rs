@@ -56,9 +56,9 @@ pub enum Source {
     /// [`Lease::prefetch_to_device`](crate::Lease::prefetch_to_device). It needs a device with
     /// concurrent managed access.
     Managed,
-    /// Shared memory, touched on several threads and then registered with the driver. It pins more
-    /// slowly than `HugePages`, but a forked child can still read it, and the fork copies none of it.
-    /// It needs Linux.
+    /// Shared memory, touched on several threads and then registered with the driver. A forked child can
+    /// still read it, and the fork copies none of it. It needs Linux, and before 6.1 it pins several
+    /// times more slowly than `HugePages`.
     Shared,
 }
 

@@ -105,6 +105,36 @@ tests!(
         assert_all(&read(&stream, &on_gpu), 7);
     }
 
+    #[needs(UnixDriver)]
+    fn the_pool_grows_for_a_producer_only_if_the_copies_in_flight_do_not_end_soon() {
+        let context = context();
+        let stream = context.new_stream().unwrap();
+        let mut on_gpu = zeros(&stream, 32 * MIB);
+        let mut grows = |copy_ends: bool| {
+            let builder = Pool::builder().limit(64 * MIB).reserve(32 * MIB);
+            let consumer = Consumer::new(builder, &context).unwrap();
+            let mut producer = attach(consumer.address()).unwrap();
+            let (lease, gate) =
+                (consumer.pool().lease::<u8>(32 * MIB).unwrap(), Gate::shut(&stream));
+            drop(lease.upload(&mut on_gpu, &stream).unwrap());
+            thread::scope(|scope| {
+                let asking =
+                    scope.spawn(|| producer.lease_timeout::<u8>(MIB, Duration::ZERO).unwrap());
+                thread::sleep(Duration::from_millis(5));
+                if !copy_ends {
+                    eventually("the pool grows", || consumer.pool().stats().reserved > 32 * MIB);
+                }
+                gate.open();
+                asking.join().unwrap();
+            });
+            assert_eq!(consumer.pool().stats().refusals, 0);
+            consumer.pool().stats().reserved > 32 * MIB
+        };
+        assert!(grows(false));
+        // A busy machine may open the gate too late.
+        assert!((0..20).any(|_| !grows(true)));
+    }
+
     #[needs(Linux)]
     fn a_waiting_producer_gets_what_its_other_thread_gives_back() {
         let consumer = consumer(MIB);
