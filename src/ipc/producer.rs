@@ -120,7 +120,8 @@ impl Producer {
     }
 
     /// As [`lease`](Self::lease), but it fails with [`Error::Timeout`] in the end. A zero timeout grows the
-    /// pool but never waits at the limit.
+    /// pool but never waits at the limit. Whatever the timeout, copies in flight get up to 20 ms to end
+    /// before the pool grows.
     pub fn lease_timeout<T: Pod>(&mut self, len: usize, timeout: Duration) -> Result<Outgoing<T>> {
         let link = &*self.0;
         link.process.check()?;

@@ -43,12 +43,13 @@ impl Hub {
     fn lease_without_growing(&self, bytes: usize) -> Option<Result<Lease<u8>>> {
         let (started, backoff) = (Instant::now(), Backoff::new());
         while !self.ledger.is_closed() && started.elapsed() < GRACE {
+            if let Some(outcome) = self.pool.lease_if_ready(bytes) {
+                return Some(outcome);
+            }
             let stats = self.pool.stats();
-            let outcome = self.pool.lease_if_ready(bytes);
             let may_grow = bytes <= stats.limit.saturating_sub(stats.reserved);
-            if outcome.is_some() || !may_grow || stats.in_flight - stats.written_off < bytes.max(1)
-            {
-                return outcome;
+            if !may_grow || stats.in_flight - stats.written_off < bytes.max(1) {
+                break;
             }
             backoff.pause();
         }

@@ -1,6 +1,8 @@
 //! Ordinary memory: how much there is, mapping it, and filling it.
 
-use std::{fs::File, io, ops::Range, sync::LazyLock};
+#[cfg(target_os = "linux")]
+use std::{fs::File, os::fd::AsRawFd};
+use std::{io, ops::Range, sync::LazyLock};
 
 use memmap2::MmapMut;
 use sysinfo::{MemoryRefreshKind, ProcessRefreshKind, ProcessesToUpdate, System};
@@ -43,7 +45,6 @@ impl Mapping {
     /// on a huge page, which the kernel would not arrange by itself.
     #[cfg(target_os = "linux")]
     pub(crate) fn shared(len: usize) -> io::Result<Mapping> {
-        use std::os::fd::AsRawFd;
         let (file, room) = (memory_file(len)?, Mapping::new(len, HUGE_PAGE)?);
         let start = std::ptr::with_exposed_provenance_mut(room.addr);
         let (access, flags) =
@@ -68,11 +69,11 @@ impl Mapping {
     /// # Safety
     ///
     /// Others who have the file write only bytes that this process is not using at the time.
+    #[cfg(target_os = "linux")]
     pub(crate) unsafe fn of(file: &File) -> io::Result<Mapping> {
         // SAFETY: the file cannot shrink, and the caller has agreed with its other users who writes what.
         let mut map = unsafe { MmapMut::map_mut(file) }?;
         // Few systems give shared memory huge pages, but those that do pin it much faster.
-        #[cfg(target_os = "linux")]
         let _ = map.advise(memmap2::Advice::HugePage);
         Ok(Mapping { addr: map.as_mut_ptr().expose_provenance(), map })
     }
@@ -99,11 +100,6 @@ pub(crate) fn memory_file(len: usize) -> io::Result<File> {
     fs::ftruncate(&file, len as u64)?;
     fs::fcntl_add_seals(&file, SealFlags::SHRINK | SealFlags::GROW | SealFlags::SEAL)?;
     Ok(file.into())
-}
-
-#[cfg(not(target_os = "linux"))]
-pub(crate) fn memory_file(_: usize) -> io::Result<File> {
-    Err(io::ErrorKind::Unsupported.into())
 }
 
 /// Takes the page faults of `range` in one call, which is faster than one at a time. It is only a hint,

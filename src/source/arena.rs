@@ -8,7 +8,7 @@ use rustix::fs::{FallocateFlags, fallocate};
 
 use super::{Chunks, mapped::Pinner, node_for};
 use crate::{
-    Error, MIB, Result,
+    Error, Result,
     carve::Layout,
     driver,
     os::memory::{self, Mapping},
@@ -18,7 +18,7 @@ use crate::{
 /// the others lie. Gaps take no memory.
 const ADDRESSES_PER_BYTE: usize = 4;
 /// Chunks start on huge pages, and so never share a page of any size.
-const ALIGNMENT: usize = 2 * MIB;
+const ALIGNMENT: usize = memory::HUGE_PAGE;
 
 pub(crate) struct Arena {
     pub(crate) file: Arc<File>,

@@ -150,6 +150,17 @@ tests!(
         assert_eq!(*copy.wait().unwrap(), [5]);
     }
 
+    #[needs(Collapse)]
+    fn shared_memory_lies_on_huge_pages() {
+        let builder = Pool::builder().source(Source::Shared).reserve(32 * MIB);
+        let pool = builder.build(&context()).unwrap();
+        let maps = std::fs::read_to_string("/proc/self/smaps").unwrap();
+        let start = format!("{:x}-", pool.chunks()[0].start);
+        let mut lines = maps.lines().skip_while(|line| !line.starts_with(&start));
+        let huge = lines.find_map(|line| line.strip_prefix("ShmemPmdMapped:")).unwrap();
+        assert_ne!(huge.trim(), "0 kB");
+    }
+
     #[needs(UnixDriver)]
     fn shared_memory_is_pinned_and_a_forked_child_can_read_it() {
         let (context, data) = (context(), random(1, 9 * MIB));

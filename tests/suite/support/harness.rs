@@ -32,6 +32,8 @@ pub enum Needs {
     Linux,
     /// Linux, and the right to become another user.
     Root,
+    /// Either driver, and a kernel that puts shared memory on huge pages when asked.
+    Collapse,
     /// A build with AddressSanitizer.
     Asan,
     /// It is no test, but a whole process that a test starts with [`child`].
@@ -113,6 +115,14 @@ pub fn quiet_child(name: &str, variables: &[(&str, &str)]) {
 fn is_root() -> bool {
     let status = std::fs::read_to_string("/proc/self/status").unwrap_or_default();
     status.lines().any(|line| line.starts_with("Uid:\t0\t0"))
+}
+
+fn can_collapse() -> bool {
+    let read = std::fs::read_to_string;
+    let release = read("/proc/sys/kernel/osrelease").unwrap_or_default();
+    let version = release.split(['.', '-']).map_while(|part| part.parse::<u32>().ok());
+    let policy = read("/sys/kernel/mm/transparent_hugepage/shmem_enabled");
+    version.ge([6, 1]) && policy.is_ok_and(|policy| !policy.contains("[deny]"))
 }
 
 fn has_gpu() -> bool {
@@ -209,6 +219,7 @@ pub fn run(modules: &[fn() -> Vec<Test>]) -> ExitCode {
             Needs::UnixDriver => (has_driver && cfg!(unix), ""),
             Needs::Linux => (cfg!(target_os = "linux"), ""),
             Needs::Root => (is_root(), "root only"),
+            Needs::Collapse => (has_driver && can_collapse(), "Linux 6.1 only"),
             Needs::Asan => (cfg!(asan), "ASan only"),
             Needs::Nothing | Needs::Child => (true, ""),
         };
