@@ -102,15 +102,18 @@ impl LoaderBuilder {
         let LoaderBuilder { in_order, timeout, .. } = *self;
         let settings =
             Settings { pool: self.pool.clone(), device: self.target()?, in_order, timeout };
-        let (inbox, jobs, outbox) =
+        let (inbox, (begun, jobs), outbox) =
             (channel::unbounded(), channel::unbounded(), Arc::<Outbox>::default());
 
         // Made first, so that its drop stops whichever threads have started.
-        let mut running = Running::new(inbox.0.clone(), jobs.clone(), Arc::clone(&outbox));
+        let mut running =
+            Running::new(count, inbox.0.clone(), (begun, jobs.clone()), Arc::clone(&outbox));
+        // So each worker fills a batch while the next is being started.
+        running.begin(depth);
         let (fill, dispatcher) = (Arc::new(fill), inbox.0.clone());
         running.spawn("pinpool-loader", move || dispatcher::run(&settings, &outbox, inbox))?;
         for _ in 0..self.workers.min(depth).min(count) {
-            let (fill, dispatcher, jobs) = (Arc::clone(&fill), dispatcher.clone(), jobs.1.clone());
+            let (fill, dispatcher, jobs) = (Arc::clone(&fill), dispatcher.clone(), jobs.clone());
             running.spawn("pinpool-worker", move || {
                 for index in jobs {
                     let outcome = draft::fill(index, &*fill, &dispatcher);
@@ -120,7 +123,7 @@ impl LoaderBuilder {
                 }
             })?;
         }
-        Ok(Loader::new(running, count, depth))
+        Ok(Loader::new(running, count))
     }
 
     fn target(&self) -> Result<Option<(DevicePool, Arc<CudaStream>)>> {

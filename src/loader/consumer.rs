@@ -48,26 +48,37 @@ pub struct Loader {
     /// `None` only while this drops.
     running: Option<Running>,
     process: Process,
-    not_begun: Range<usize>,
     untaken: usize,
 }
 
 /// A loader's threads, which end when this drops.
 pub(super) struct Running {
     dispatcher: Sender<Message>,
-    /// The numbers of the batches that workers may begin.
-    jobs: Option<(Sender<usize>, Receiver<usize>)>,
+    not_begun: Range<usize>,
+    /// Takes the numbers of the batches that workers may begin. It goes with the last of them, so that
+    /// workers end while the last copies run.
+    jobs: Option<Sender<usize>>,
+    untaken_jobs: Receiver<usize>,
     outbox: Arc<Outbox>,
     threads: Vec<JoinHandle<()>>,
 }
 
 impl Running {
     pub(super) fn new(
+        count: usize,
         dispatcher: Sender<Message>,
-        jobs: (Sender<usize>, Receiver<usize>),
+        (jobs, untaken_jobs): (Sender<usize>, Receiver<usize>),
         outbox: Arc<Outbox>,
     ) -> Running {
-        Running { dispatcher, jobs: Some(jobs), outbox, threads: Vec::new() }
+        let (not_begun, jobs) = (0..count, Some(jobs));
+        Running { dispatcher, not_begun, jobs, untaken_jobs, outbox, threads: Vec::new() }
+    }
+
+    pub(super) fn begin(&mut self, batches: usize) {
+        if let Some(jobs) = &self.jobs {
+            self.not_begun.by_ref().take(batches).for_each(|index| _ = jobs.send(index));
+        }
+        self.jobs.take_if(|_| self.not_begun.is_empty());
     }
 
     pub(super) fn spawn(&mut self, name: &str, run: impl FnOnce() + Send + 'static) -> Result<()> {
@@ -79,7 +90,8 @@ impl Running {
 
 impl Drop for Running {
     fn drop(&mut self) {
-        self.jobs.take().iter().flat_map(|(_, jobs)| jobs.try_iter()).for_each(drop);
+        self.jobs = None;
+        self.untaken_jobs.try_iter().for_each(drop);
         _ = self.dispatcher.send(Message::Stop);
         self.threads.drain(..).for_each(|thread| _ = thread.join());
     }
@@ -95,17 +107,14 @@ impl Drop for Waiting<'_> {
 }
 
 impl Loader {
-    pub(super) fn new(running: Running, count: usize, depth: usize) -> Loader {
-        let (running, process) = (Some(running), Process::current());
-        let mut loader = Loader { running, process, not_begun: 0..count, untaken: count };
-        loader.begin(depth);
-        loader
+    pub(super) fn new(running: Running, count: usize) -> Loader {
+        Loader { running: Some(running), process: Process::current(), untaken: count }
     }
 
     /// As [`next`](Iterator::next), under any executor. Dropping the future loses no batch.
     pub async fn next_async(&mut self) -> Option<Result<Batch>> {
-        let Running { dispatcher, outbox, .. } =
-            self.running.as_ref().filter(|_| self.untaken > 0)?;
+        let running = self.running.as_mut().filter(|_| self.untaken > 0)?;
+        let Running { dispatcher, outbox, .. } = &*running;
         if let Err(error) = self.process.check() {
             self.untaken = 0;
             return Some(Err(error));
@@ -124,16 +133,10 @@ impl Loader {
             Delivery::Timeout(error) => Err(error),
             Delivery::Batch(batch) => {
                 self.untaken -= 1;
-                self.begin(1);
+                running.begin(1);
                 batch
             }
         })
-    }
-
-    fn begin(&mut self, batches: usize) {
-        if let Some(Running { jobs: Some((jobs, _)), .. }) = &self.running {
-            self.not_begun.by_ref().take(batches).for_each(|index| _ = jobs.send(index));
-        }
     }
 }
 

@@ -286,6 +286,20 @@ tests!(
     }
 
     #[needs(Nothing)]
+    fn workers_end_once_every_batch_is_filled() {
+        let (pool, held) = (Pool::builder().limit(MIB).build_unpinned().unwrap(), Arc::new(()));
+        let theirs = Arc::clone(&held);
+        let fill = move |index, draft: Draft<'_>| {
+            let _theirs = &theirs;
+            bytes(|_| 1)(index, draft)
+        };
+        let mut loader = pool.loader().workers(2).depth(3).start(5, fill).unwrap();
+        loader.nth(1).unwrap().unwrap();
+        eventually("they drop the function", || Arc::strong_count(&held) == 1);
+        assert_eq!(loader.count(), 3);
+    }
+
+    #[needs(Nothing)]
     fn the_example_turns_big_endian_numbers_and_nothing_else() {
         let fields = "[('a', '>f4'), ('b', '<u2'), ('c', '|S2'), ('d', '>i2', (2,)), ('e', '>c8'), ('f', '>U1')]";
         let turned =
