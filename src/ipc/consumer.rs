@@ -12,20 +12,19 @@ use std::{
 use bytemuck::Pod;
 use cudarc::driver::CudaContext;
 use parking_lot::Mutex;
-use rustix::process::{PidfdFlags, getpid, pidfd_open};
 
 use super::{
     Token,
     ledger::{Ledger, Peer},
     server::{Hub, Line, Server},
-    socket::{Bell, Socket},
+    socket::{self, Bell, Socket},
 };
 use crate::{Builder, Error, Lease, Pool, Result, Source, source::Arena};
 
 /// A pool whose blocks [`Producer`](super::Producer)s in other processes lease and fill. It has a thread
 /// that accepts them, and one for each.
 ///
-/// Dropping it fails every producer's next call, and frees the blocks whose tokens were not redeemed.
+/// Dropping it fails every producer's next lease, and frees the blocks whose tokens were not redeemed.
 /// Leases may outlive it, and a block that is being filled stays valid until its producer lets go.
 ///
 /// ```no_run
@@ -80,7 +79,7 @@ impl Consumer {
             limits,
             context.map(|context| (Source::Shared, context)),
         )?;
-        let pidfd = pidfd_open(getpid(), PidfdFlags::empty()).ok();
+        let pidfd = socket::own_pidfd();
         let hub = Arc::new(Hub { ledger: Ledger::default(), pool, file, base, pidfd });
 
         let address =

@@ -45,6 +45,7 @@ macro_rules! messages {
 messages! {
     /// From a producer. Only `Hello` and `Lease` get a reply.
     Request {
+        /// With it comes the producer's pidfd, if the system has such a thing.
         1 => Hello { pid },
         2 => Lease { bytes, nanoseconds },
         /// The producer has dropped the block.

@@ -7,7 +7,7 @@ use std::{
     io,
     marker::PhantomData,
     ops::{Deref, DerefMut},
-    os::fd::{AsFd, OwnedFd},
+    os::fd::{AsFd, BorrowedFd, OwnedFd},
     ptr, slice,
     sync::Arc,
     time::{Duration, Instant},
@@ -60,11 +60,7 @@ struct Link {
     process: Process,
 }
 
-struct Channel {
-    socket: Socket,
-    /// Readable once the consumer's process has ended.
-    consumer: Option<OwnedFd>,
-}
+struct Channel(Socket);
 
 impl Producer {
     /// Connects to the consumer with this [address](super::Consumer::address), and maps its memory.
@@ -88,8 +84,9 @@ impl Producer {
                     format!("none listens at {address:?} on this machine: {cause}"),
                 ),
             })?;
-            let mut channel = Channel { socket, consumer: None };
-            channel.send(Request::Hello { pid: std::process::id().into() })?;
+            let (channel, pidfd) = (Channel(socket), socket::own_pidfd());
+            let hello = Request::Hello { pid: std::process::id().into() };
+            channel.send(hello, pidfd.as_ref().map(AsFd::as_fd).as_slice())?;
             let (packet, descriptors) = channel.receive(Some(Instant::now() + WELCOME_WITHIN))?;
             let Some((Reply::Welcome { version: VERSION }, _)) = Reply::decode(&packet) else {
                 return Err(io::Error::other("it was built with another version of pinpool"));
@@ -98,7 +95,7 @@ impl Producer {
             let no_file =
                 || io::Error::other("this process may open no more files; raise `ulimit -n`");
             let file = File::from(descriptors.next().ok_or_else(no_file)?);
-            channel.consumer = descriptors.next();
+            channel.0.watch(descriptors.next());
             // SAFETY: by this function's contract, each process writes only the blocks that it holds.
             let mapping = unsafe { Mapping::of(&file) }?;
             Ok(Link {
@@ -120,7 +117,7 @@ impl Producer {
     }
 
     /// As [`lease`](Self::lease), but it fails with [`Error::Timeout`] in the end. A zero timeout grows the
-    /// pool but never waits at the limit. Whatever the timeout, copies in flight get up to 20 ms to end
+    /// pool, or trades free chunks for a larger one, but never waits for room. Whatever the timeout, copies in flight get up to 20 ms to end
     /// before the pool grows.
     pub fn lease_timeout<T: Pod>(&mut self, len: usize, timeout: Duration) -> Result<Outgoing<T>> {
         let link = &*self.0;
@@ -134,7 +131,7 @@ impl Producer {
         let bytes = u64::try_from(requested).unwrap_or(u64::MAX);
         let ask = || {
             link.channel
-                .send(Request::Lease { bytes, nanoseconds: message::nanoseconds(timeout) })?;
+                .send(Request::Lease { bytes, nanoseconds: message::nanoseconds(timeout) }, &[])?;
             link.channel.receive(None)
         };
         let failed = |cause| Error::Connection { action: "lease from the consumer", cause };
@@ -189,10 +186,13 @@ fn gone() -> io::Error {
 }
 
 impl Channel {
-    fn send(&self, request: Request) -> io::Result<()> {
+    fn send(&self, request: Request, descriptors: &[BorrowedFd<'_>]) -> io::Result<()> {
         loop {
-            match self.socket.send(&request.encode(), &[]).map_err(|error| (error.kind(), error)) {
-                Err((io::ErrorKind::WouldBlock, _)) => self.wait(PollFlags::OUT, None)?,
+            match self.0.send(&request.encode(), descriptors).map_err(|error| (error.kind(), error))
+            {
+                Err((io::ErrorKind::WouldBlock, _)) => {
+                    _ = socket::wait(&self.0, PollFlags::OUT, None, None)?
+                }
                 Err((io::ErrorKind::BrokenPipe | io::ErrorKind::ConnectionReset, _)) => {
                     return Err(gone());
                 }
@@ -204,8 +204,8 @@ impl Channel {
     fn receive(&self, deadline: Option<Instant>) -> io::Result<(Vec<u8>, Vec<OwnedFd>)> {
         loop {
             let left = deadline.map(|deadline| deadline.saturating_duration_since(Instant::now()));
-            self.wait(PollFlags::IN, left)?;
-            match self.socket.receive()? {
+            socket::wait(&self.0, PollFlags::IN, None, left)?;
+            match self.0.receive()? {
                 Received::Packet(packet, descriptors) => return Ok((packet, descriptors)),
                 Received::End => return Err(gone()),
                 Received::NothingYet if left == Some(Duration::ZERO) => {
@@ -214,12 +214,6 @@ impl Channel {
                 Received::NothingYet => {}
             }
         }
-    }
-
-    fn wait(&self, events: PollFlags, timeout: Option<Duration>) -> io::Result<()> {
-        let ready =
-            socket::wait(&self.socket, events, self.consumer.as_ref().map(AsFd::as_fd), timeout)?;
-        if ready.other { Err(gone()) } else { Ok(()) }
     }
 }
 
@@ -233,7 +227,7 @@ impl Link {
     fn tell(&self, request: Request) -> Result<()> {
         self.process.check()?;
         self.channel
-            .send(request)
+            .send(request, &[])
             .map_err(|cause| Error::Connection { action: "reach the consumer", cause })
     }
 }
@@ -241,7 +235,7 @@ impl Link {
 impl Drop for Link {
     fn drop(&mut self) {
         if self.tell(Request::Goodbye {}).is_ok() {
-            self.channel.socket.shut_down();
+            self.channel.0.shut_down();
         }
     }
 }
@@ -274,7 +268,7 @@ impl<T: Pod> Outgoing<T> {
     ///
     /// # Errors
     ///
-    /// [`Error::Connection`] if the consumer is gone.
+    /// [`Error::Connection`] if the consumer cannot be reached. Success does not show that it still lives.
     pub fn into_token(mut self) -> Result<Token> {
         let token = Token::new(self.generation, size_of_val(&*self) as u64, self.secret);
         self.link.tell(Request::HandOver { generation: self.generation })?;

@@ -18,7 +18,7 @@ use super::{
 };
 use crate::{Error, Lease, Pool, Result, os::backoff::Backoff};
 
-/// A producer that has waited this long has the blocks of killed producers taken back for it.
+/// A producer that has waited this long, or for all of its timeout, has the blocks of killed producers taken back for it.
 const PATIENCE: Duration = Duration::from_millis(250);
 
 /// About what it takes to pin a chunk, so a copy that ends within this is the quicker source of room.
@@ -31,8 +31,7 @@ pub(super) struct Hub {
     pub(super) file: Arc<File>,
     /// The address of the file's first byte.
     pub(super) base: usize,
-    /// Producers watch this for the consumer's death. The socket does not tell them, since workers that
-    /// were forked later keep its end open.
+    /// Producers watch this for the consumer's death.
     pub(super) pidfd: Option<OwnedFd>,
 }
 
@@ -115,7 +114,8 @@ impl Server {
         match self.line.socket.receive()? {
             Received::NothingYet => {}
             Received::End => self.is_gone = true,
-            Received::Packet(packet, _) => {
+            Received::Packet(packet, mut descriptors) => {
+                self.line.socket.watch(descriptors.pop());
                 match Request::decode(&packet).map(|(request, _)| request) {
                     Some(Request::Release { generation }) => {
                         self.hub.ledger.let_go(generation, &self.peer, false)
@@ -144,12 +144,12 @@ impl Server {
         let (mut request, waker) =
             (pin!(hub.pool.lease_async(bytes)), Waker::from(Arc::clone(&self.line.bell)));
         while !self.is_gone && !hub.ledger.is_closed() {
-            if let Poll::Ready(outcome) = request.as_mut().poll(&mut Context::from_waker(&waker)) {
-                return Ok(Some(outcome));
-            }
             let waited = started.elapsed();
             if waited >= PATIENCE.min(timeout) {
                 hub.ledger.revoke_killed();
+            }
+            if let Poll::Ready(outcome) = request.as_mut().poll(&mut Context::from_waker(&waker)) {
+                return Ok(Some(outcome));
             }
             if waited >= timeout {
                 return Ok(Some(Err(hub.pool.time_out(bytes, timeout))));

@@ -5,7 +5,7 @@ use std::{
     io::{self, IoSlice, IoSliceMut},
     mem::MaybeUninit,
     os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd},
-    sync::Arc,
+    sync::{Arc, OnceLock},
     task::Wake,
     time::Duration,
 };
@@ -18,13 +18,24 @@ use rustix::{
         SendAncillaryBuffer, SendAncillaryMessage, SendFlags, SocketAddrUnix, SocketFlags,
         SocketType,
     },
+    process::{self, PidfdFlags},
 };
 
 use super::message::LONGEST;
 
 const FLAGS: SocketFlags = SocketFlags::CLOEXEC.union(SocketFlags::NONBLOCK);
 
-pub(super) struct Socket(OwnedFd);
+pub(super) struct Socket {
+    descriptor: OwnedFd,
+    /// The pidfd of the process at the other end. Its death does not close the socket while a forked child
+    /// of it has the descriptor, so [`wait`] does.
+    peer: OnceLock<OwnedFd>,
+}
+
+/// This process's pidfd, for the other side to [watch](Socket::watch). Linux has them from 5.3 on.
+pub(super) fn own_pidfd() -> Option<OwnedFd> {
+    process::pidfd_open(process::getpid(), PidfdFlags::empty()).ok()
+}
 
 pub(super) enum Received {
     Packet(Vec<u8>, Vec<OwnedFd>),
@@ -34,9 +45,13 @@ pub(super) enum Received {
 }
 
 impl Socket {
+    fn new(descriptor: OwnedFd) -> Socket {
+        Socket { descriptor, peer: OnceLock::new() }
+    }
+
     fn named(name: &str) -> io::Result<(Socket, SocketAddrUnix)> {
         let socket = net::socket_with(AddressFamily::UNIX, SocketType::SEQPACKET, FLAGS, None)?;
-        Ok((Socket(socket), SocketAddrUnix::new_abstract_name(name.as_bytes())?))
+        Ok((Socket::new(socket), SocketAddrUnix::new_abstract_name(name.as_bytes())?))
     }
 
     pub(super) fn listen(name: &str) -> io::Result<Socket> {
@@ -47,7 +62,7 @@ impl Socket {
     }
 
     pub(super) fn accept(&self) -> io::Result<Socket> {
-        Socket(net::accept_with(self, FLAGS)?).with_our_user()
+        Socket::new(net::accept_with(self, FLAGS)?).with_our_user()
     }
 
     pub(super) fn connect(name: &str) -> io::Result<Socket> {
@@ -59,7 +74,8 @@ impl Socket {
     /// Anyone can reach an abstract name, so each side checks the other.
     fn with_our_user(self) -> io::Result<Socket> {
         let mut peer = libc::ucred { pid: 0, uid: u32::MAX, gid: 0 };
-        let (socket, mut len) = (self.0.as_raw_fd(), size_of_val(&peer) as libc::socklen_t);
+        let (socket, mut len) =
+            (self.descriptor.as_raw_fd(), size_of_val(&peer) as libc::socklen_t);
         // Not through rustix, whose type cannot hold the zero pid of a peer in another container.
         // SAFETY: `peer` has the option's type, and outlives the call. A failure leaves it as no user.
         unsafe {
@@ -71,12 +87,17 @@ impl Socket {
                 &mut len,
             )
         };
-        match peer.uid == rustix::process::geteuid().as_raw() {
+        match peer.uid == process::geteuid().as_raw() {
             true => Ok(self),
             false => {
                 Err(io::Error::new(io::ErrorKind::PermissionDenied, "it belongs to another user"))
             }
         }
+    }
+
+    /// Ends the connection when the process with this pidfd ends.
+    pub(super) fn watch(&self, pidfd: Option<OwnedFd>) {
+        _ = pidfd.map(|pidfd| self.peer.set(pidfd));
     }
 
     /// Sends a packet whole, with up to two descriptors, or fails with `WouldBlock`.
@@ -127,7 +148,7 @@ impl Socket {
 
 impl AsFd for Socket {
     fn as_fd(&self) -> BorrowedFd<'_> {
-        self.0.as_fd()
+        self.descriptor.as_fd()
     }
 }
 
@@ -149,8 +170,8 @@ impl Bell {
         socket: &Socket,
         timeout: Option<Duration>,
     ) -> io::Result<bool> {
-        let ready = wait(socket, PollFlags::IN, Some(self.0.as_fd()), timeout)?;
-        if ready.other {
+        let ready = wait(socket, PollFlags::IN, Some(self), timeout)?;
+        if ready.bell {
             _ = rustix::io::read(&self.0, &mut [0; 8]);
         }
         Ok(ready.socket)
@@ -164,27 +185,34 @@ impl Wake for Bell {
 }
 
 pub(super) struct Ready {
-    pub(super) socket: bool,
-    pub(super) other: bool,
+    socket: bool,
+    bell: bool,
 }
 
-/// Waits for the socket, or for `other` to be readable. A signal may end the wait with neither.
+/// Waits for the socket, or for the bell. A signal may end the wait with neither.
 pub(super) fn wait(
     socket: &Socket,
     events: PollFlags,
-    other: Option<BorrowedFd<'_>>,
+    bell: Option<&Bell>,
     timeout: Option<Duration>,
 ) -> io::Result<Ready> {
-    let mut both = [
-        PollFd::new(socket, events),
-        PollFd::from_borrowed_fd(other.unwrap_or(socket.as_fd()), PollFlags::IN),
-    ];
+    // The socket stands in for a descriptor that is absent. Polled for nothing, it reports only its end.
+    let others = [bell.map(|bell| &bell.0), socket.peer.get()];
+    let [ringing, ending] = others.map(|other| match other {
+        Some(other) => PollFd::new(other, PollFlags::IN),
+        None => PollFd::new(socket, PollFlags::empty()),
+    });
+    let mut all = [PollFd::new(socket, events), ringing, ending];
     let timeout = timeout.and_then(|timeout| timeout.try_into().ok());
-    match event::poll(&mut both[..1 + usize::from(other.is_some())], timeout.as_ref()) {
-        Ok(_) | Err(Errno::INTR) => {
-            let [socket, other] = both.map(|polled| !polled.revents().is_empty());
-            Ok(Ready { socket, other })
-        }
-        Err(error) => Err(error.into()),
+    if let Err(error) = event::poll(&mut all, timeout.as_ref())
+        && error != Errno::INTR
+    {
+        return Err(error.into());
     }
+    let [is_ready, has_rung, has_ended] = all.map(|polled| !polled.revents().is_empty());
+    if has_ended {
+        // What the peer had sent can still be read.
+        socket.shut_down();
+    }
+    Ok(Ready { socket: is_ready || has_ended, bell: has_rung })
 }

@@ -26,8 +26,9 @@ impl Token {
     /// `secret` is known only to the consumer and to the block's producer. So a damaged token, or one of
     /// another consumer, names no block.
     pub(super) fn new(generation: u64, bytes: u64, secret: u64) -> Token {
-        // Any odd number gives each length a different product. This one spreads small changes widely.
-        Token { generation, bytes, check: secret ^ bytes.wrapping_mul(0x9E37_79B9_7F4A_7C15) }
+        // Folding the product's halves together keeps damage to the length from cancelling damage to the check.
+        let product = u128::from(secret ^ bytes) * 0x9E37_79B9_7F4A_7C15;
+        Token { generation, bytes, check: (product >> 64) as u64 ^ product as u64 }
     }
 
     /// The form to send. It is not for storing, since it means nothing once its consumer is gone.

@@ -178,9 +178,12 @@ tests!(
         refused!(consumer.redeem::<u8>(old), Error::Invalid { .. });
         let _theirs = token_of(&mut attach(other.address()).unwrap(), &[3]);
         refused!(other.redeem::<u8>(old), Error::Invalid { .. });
-        for bit in 0..8 * Token::LEN {
+        for (first, second) in (0..8 * Token::LEN).flat_map(|bit| (0..=bit).map(move |b| (bit, b)))
+        {
             let mut bytes = new.to_bytes();
-            bytes[bit / 8] ^= 1 << (bit % 8);
+            for bit in BTreeSet::from([first, second]) {
+                bytes[bit / 8] ^= 1 << (bit % 8);
+            }
             let damaged = consumer.redeem::<u8>(Token::from_bytes(&bytes).unwrap());
             assert_says(&refused!(damaged, Error::Invalid { .. }), &["damaged"]);
         }
@@ -222,6 +225,29 @@ tests!(
             Error::Timeout { .. }
         );
         assert_all(&consumer.redeem(kept).unwrap(), 9);
+    }
+
+    #[needs(Linux)]
+    fn a_killed_producer_is_noticed_while_a_forked_child_of_it_lives() {
+        let (consumer, (tokens, mut sender)) = (consumer(2 * MIB), io::pipe().unwrap());
+        let (mut release, mut releaser) = io::pipe().unwrap();
+        let worker = Worker::fork(|| {
+            let mut producer = attach(consumer.address()).unwrap();
+            let _filling = producer.lease::<u8>(MIB).unwrap();
+            let _helper = Worker::fork(|| release.read_exact(&mut [0]).unwrap());
+            sender.write_all(&token_of(&mut producer, &vec![1; MIB]).to_bytes()).unwrap();
+            sleep_until_killed()
+        });
+        let sent = next_token(&tokens);
+        worker.kill();
+        eventually("its block is free", || consumer.pool().stats().leased == MIB);
+
+        // Once the token has had its second, even a short wait gets that block too.
+        thread::sleep(Duration::from_millis(1100));
+        let mut survivor = attach(consumer.address()).unwrap();
+        survivor.lease_timeout::<u8>(2 * MIB, Duration::from_millis(200)).unwrap();
+        assert_says(&refused!(consumer.redeem::<u8>(sent), Error::Invalid { .. }), &["stale"]);
+        releaser.write_all(&[0]).unwrap();
     }
 
     #[needs(Child)]
