@@ -36,27 +36,18 @@ pub(crate) struct Mapping {
 
 impl Mapping {
     pub(crate) fn new(len: usize, align: usize) -> io::Result<Mapping> {
-        let mut map = MmapMut::map_anon(len + align)?;
-        let addr = map.as_mut_ptr().expose_provenance().next_multiple_of(align);
-        Ok(Mapping { map, addr })
+        Ok(Mapping::aligned(MmapMut::map_anon(len + align)?, align))
     }
 
-    /// Memory that a forked child shares with its parent, so that a fork copies none of it. It starts
-    /// on a huge page, which the kernel would not arrange by itself.
+    fn aligned(mut map: MmapMut, align: usize) -> Mapping {
+        Mapping { addr: map.as_mut_ptr().expose_provenance().next_multiple_of(align), map }
+    }
+
+    /// Memory that a forked child shares with its parent, so that a fork copies none of it.
     #[cfg(target_os = "linux")]
     pub(crate) fn shared(len: usize) -> io::Result<Mapping> {
-        let (file, room) = (memory_file(len)?, Mapping::new(len, HUGE_PAGE)?);
-        let start = std::ptr::with_exposed_provenance_mut(room.addr);
-        let (access, flags) =
-            (libc::PROT_READ | libc::PROT_WRITE, libc::MAP_SHARED | libc::MAP_FIXED);
-        // SAFETY: this replaces only part of `room`, which nothing has used and whose drop unmaps it all.
-        // The file has no name and is closed at once, so only this mapping can change it.
-        if unsafe { libc::mmap(start, len, access, flags, file.as_raw_fd(), 0) } == libc::MAP_FAILED
-        {
-            return Err(io::Error::last_os_error());
-        }
-        let _ = room.map.advise(memmap2::Advice::HugePage);
-        Ok(room)
+        // SAFETY: the file has no name and is closed at once, so only this mapping can change it.
+        unsafe { Mapping::of(&memory_file(len)?) }
     }
 
     #[cfg(not(target_os = "linux"))]
@@ -64,18 +55,30 @@ impl Mapping {
         Err(io::ErrorKind::Unsupported.into())
     }
 
-    /// The whole of a [`memory_file`].
+    /// The whole of a [`memory_file`]. It starts on a huge page, which the kernel would not arrange by itself.
     ///
     /// # Safety
     ///
     /// Others who have the file write only bytes that this process is not using at the time.
     #[cfg(target_os = "linux")]
     pub(crate) unsafe fn of(file: &File) -> io::Result<Mapping> {
-        // SAFETY: the file cannot shrink, and the caller has agreed with its other users who writes what.
-        let mut map = unsafe { MmapMut::map_mut(file) }?;
-        // Few systems give shared memory huge pages, but those that do pin it much faster.
-        let _ = map.advise(memmap2::Advice::HugePage);
-        Ok(Mapping { addr: map.as_mut_ptr().expose_provenance(), map })
+        let len = file.metadata()?.len() as usize;
+        // The file can be far longer than the machine's memory. So the room is a mapping of it too, which
+        // the kernel does not count against that memory, as it would anonymous room.
+        // SAFETY: no slice of the room is ever made.
+        let room = unsafe { memmap2::MmapOptions::new().len(len + HUGE_PAGE).map_mut(file) }?;
+        let room = Mapping::aligned(room, HUGE_PAGE);
+        let start = std::ptr::with_exposed_provenance_mut(room.addr);
+        let (access, flags) =
+            (libc::PROT_READ | libc::PROT_WRITE, libc::MAP_SHARED | libc::MAP_FIXED);
+        // SAFETY: this replaces only part of `room`, which nothing has used and whose drop unmaps it all.
+        // The file cannot shrink, and the caller has agreed with its other users who writes what.
+        if unsafe { libc::mmap(start, len, access, flags, file.as_raw_fd(), 0) } == libc::MAP_FAILED
+        {
+            return Err(io::Error::last_os_error());
+        }
+        let _ = room.map.advise(memmap2::Advice::HugePage);
+        Ok(room)
     }
 
     /// Asks for huge pages, and keeps the memory out of forked children, which would otherwise

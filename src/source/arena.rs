@@ -43,7 +43,8 @@ impl Arena {
         let file = memory::memory_file(len).map_err(failed)?;
         // SAFETY: the file goes only to producers, whose contract is to write nothing but their own blocks.
         let mapping = unsafe { Mapping::of(&file) }.map_err(failed)?;
-        let pinner = context.map(|context| Pinner::new(context, node_for(context, node)));
+        let pinner =
+            context.map(|context| Pinner::of_shared_memory(context, node_for(context, node)));
         Ok(Arena { file: Arc::new(file), mapping, len, pinner, chunks: Mutex::default() })
     }
 

@@ -33,6 +33,10 @@ impl Pinner {
         Pinner { context: RestoreContextOnDrop::new(context), node, collapses: false }
     }
 
+    pub(super) fn of_shared_memory(context: &Arc<CudaContext>, node: Option<u32>) -> Pinner {
+        Pinner { collapses: true, ..Pinner::new(context, node) }
+    }
+
     /// # Safety
     ///
     /// The chunk is zeroed, writable memory that nothing uses yet. It stays mapped until `unpin` succeeds.
@@ -84,7 +88,7 @@ impl Mapped {
         if !cfg!(target_os = "linux") {
             return Err(Error::unsupported("Source::Shared needs Linux; use Source::AllocHost"));
         }
-        let pinner = Pinner { collapses: true, ..Pinner::new(context, node) };
+        let pinner = Pinner::of_shared_memory(context, node);
         Ok(Mapped { pinner, map: Mapping::shared, mappings: Mutex::default() })
     }
 }

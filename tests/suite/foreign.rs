@@ -153,12 +153,16 @@ tests!(
     #[needs(Collapse)]
     fn shared_memory_lies_on_huge_pages() {
         let builder = Pool::builder().source(Source::Shared).reserve(32 * MIB);
-        let pool = builder.build(&context()).unwrap();
-        let maps = std::fs::read_to_string("/proc/self/smaps").unwrap();
-        let start = format!("{:x}-", pool.chunks()[0].start);
-        let mut lines = maps.lines().skip_while(|line| !line.starts_with(&start));
-        let huge = lines.find_map(|line| line.strip_prefix("ShmemPmdMapped:")).unwrap();
-        assert_ne!(huge.trim(), "0 kB");
+        let assert_huge = |pool: &Pool| {
+            let maps = std::fs::read_to_string("/proc/self/smaps").unwrap();
+            let start = format!("{:x}-", pool.chunks()[0].start);
+            let mut lines = maps.lines().skip_while(|line| !line.starts_with(&start));
+            let huge = lines.find_map(|line| line.strip_prefix("ShmemPmdMapped:")).unwrap();
+            assert_ne!(huge.trim(), "0 kB");
+        };
+        assert_huge(&builder.clone().build(&context()).unwrap());
+        #[cfg(target_os = "linux")]
+        assert_huge(pinpool::ipc::Consumer::new(builder, &context()).unwrap().pool());
     }
 
     #[needs(UnixDriver)]
