@@ -125,11 +125,9 @@ extern "C" fn record(address: usize, device: usize, stream: usize, graph: Graph)
 }
 
 extern "C" fn empty_cache() -> *const c_char {
-    // A forked child has nothing of its own to give back, and sees no chunks.
+    // A forked child sees no chunks. A `DataLoader` retires blocks even if there is no pool here.
     let pool = POOL.get().filter(|pool| !pool.chunks().is_empty());
-    error_of(|| {
-        pool.map_or(Ok(()), |pool| blocks::free_retired().and_then(|()| pool.trim().map(drop)))
-    })
+    error_of(|| blocks::free_retired().and_then(|()| pool.map(Pool::trim).transpose().map(drop)))
 }
 
 extern "C" fn figures(figures: &mut Figures) {

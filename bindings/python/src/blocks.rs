@@ -10,7 +10,7 @@ use std::{
 };
 
 use parking_lot::Mutex;
-use pinpool::{ErrorKind, RawBlocks, Result};
+use pinpool::{Error, ErrorKind, RawBlocks, Result};
 
 pub static BLOCKS: LazyLock<RawBlocks> = LazyLock::new(RawBlocks::new);
 static STATE: Mutex<State> = Mutex::new(State {
@@ -94,6 +94,10 @@ pub fn release_graph(graph: Graph) {
 /// Frees the retired blocks whose graphs are all gone. A graph's last replay can outlive it, on any
 /// stream, so this first waits for each device that they were used on.
 pub fn free_retired() -> Result<()> {
+    // A forked child has nothing of its own to free, and must take no lock.
+    if matches!(BLOCKS.find(0), Err(Error::Forked { .. })) {
+        return Ok(());
+    }
     let ended = {
         let state = &mut *STATE.lock();
         // Waiting for a device would ruin a capture.

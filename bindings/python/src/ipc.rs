@@ -7,7 +7,7 @@ use pinpool::ipc::{self, Token};
 use pyo3::{exceptions::PyValueError, prelude::*, types::PyDict};
 
 use crate::{
-    blocks::BLOCKS,
+    blocks::{self, BLOCKS},
     builder, exception,
     pool::{Block, NativePool, array_interface},
 };
@@ -59,9 +59,13 @@ impl Consumer {
 
 impl Drop for Consumer {
     fn drop(&mut self) {
-        // Unpinning can wait for the GPU.
-        let consumer = self.0.take();
-        Python::try_attach(|py| py.detach(|| drop(consumer)));
+        let (pool, consumer) = (self.inner().pool().clone(), self.0.take());
+        // A tensor that outlives its loader should not keep all of the pool. Unpinning can wait for the GPU.
+        let close = move || {
+            drop(consumer);
+            _ = blocks::free_retired().and_then(|()| pool.trim());
+        };
+        Python::try_attach(|py| py.detach(close));
     }
 }
 

@@ -65,14 +65,7 @@ impl NativePool {
     }
 
     fn trim(&self, py: Python<'_>, keep: usize) -> PyResult<usize> {
-        // A forked child's error must come before any lock is taken.
-        py.detach(|| {
-            self.0
-                .lease::<u8>(0)
-                .and_then(|_| blocks::free_retired())
-                .and_then(|()| self.0.trim_to(keep))
-        })
-        .map_err(exception)
+        py.detach(|| blocks::free_retired().and_then(|()| self.0.trim_to(keep))).map_err(exception)
     }
 
     /// The fields of `Stats`, as JSON.

@@ -206,6 +206,41 @@ def test_a_loader_that_is_dropped_leaves_nothing_and_one_that_is_not_exits_quiet
     assert run(program, env=HERE).split() == ["True", "False"]
 
 
+def test_a_tensor_that_outlives_its_loader_keeps_only_its_own_chunk():
+    program = """
+        import gc, pathlib, warnings, samples, pinpool.torch
+        warnings.simplefilter("ignore")
+        loader = pinpool.torch.DataLoader(samples.Rows(16, 1 << 20), num_workers=1)
+        kept, *rest = loader
+        files = [path for path in pathlib.Path("/proc/self/fd").iterdir() if path.exists()]
+        memory = next(path for path in files if "memfd:pinpool" in str(path.readlink()))
+        before = memory.stat().st_blocks * 512
+        del rest, loader
+        gc.collect()
+        print(before >= 64 << 20, memory.stat().st_blocks * 512 <= 8 << 20, kept.unique().tolist())
+    """
+    assert run(program, env=HERE) == "True True [0]"
+
+
+@needs_gpu
+def test_a_captured_batch_comes_back_once_its_graph_is_gone():
+    program = """
+        import gc, warnings, samples, torch, pinpool.torch
+        warnings.simplefilter("ignore")
+        loader = pinpool.torch.DataLoader(samples.Rows(1, 9000), num_workers=1)
+        (batch,), graph = loader, torch.cuda.CUDAGraph()
+        on_gpu = batch.cuda()
+        with torch.cuda.graph(graph):
+            on_gpu.copy_(batch, non_blocking=True)
+        for name in ("batch", "graph"):
+            del globals()[name]
+            gc.collect()
+            torch._C._host_emptyCache()
+            print(loader.stats()["leased"] > 0)
+    """
+    assert run(program, env=HERE).split() == ["True", "False"]
+
+
 @needs_gpu
 @pytest.mark.parametrize("mode", ["alone", "installed", "blind"])
 def test_a_batch_is_not_reused_while_a_copy_of_it_runs(mode):
