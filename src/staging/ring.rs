@@ -19,13 +19,13 @@ use crate::{
 };
 
 /// Large enough that queuing a copy is cheap beside it, and small enough that the ring stays in the
-/// processor's caches. A cached file loaded at 37 GB/s with this, 24 with twice it, and 34 with half.
+/// processor's caches. A cached file loads more slowly with twice this, and with half.
 pub(super) const MAX_PIECE: usize = MIB;
 const MIN_PIECE: usize = 256 * KIB;
-/// Twelve cores copy about as fast as a PCIe 5 link.
-const MAX_WORKERS: usize = 12;
-/// One with each worker, one on the link, and one to hide the hand-overs between them.
-const LEASES_PER_WORKER: usize = 3;
+/// Each worker reads the page cache at 2 to 3 GB/s, so it takes this many to near a PCIe 5 link.
+const MAX_WORKERS: usize = 15;
+/// One with each worker, and one on its way over the link. With a third, loads are slower.
+const LEASES_PER_WORKER: usize = 2;
 /// One thread is far slower than the link, so two leases of this many bytes in all keep it supplied.
 const WITHOUT_WORKERS: usize = 2 * MAX_PIECE;
 /// From this size, going through ordinary memory costs milliseconds, which is worth a warning.

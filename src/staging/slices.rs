@@ -34,7 +34,7 @@ impl Pool {
     /// Copies ordinary memory to the start of `dst`, several times faster than the driver does.
     /// It blocks until the copy has ended.
     ///
-    /// Up to twelve threads pass the data through a few leases, so any size fits through any
+    /// Up to fifteen threads pass the data through a few leases, so any size fits through any
     /// pool; copies under 16 MiB go straight to the driver. It never waits for room: if the pool
     /// is full, the copy logs a warning and goes through ordinary memory.
     pub fn upload_slice<T: Pod, D: DevicePtrMut<T>>(
