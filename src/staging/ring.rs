@@ -19,12 +19,12 @@ use crate::{
 };
 
 /// Large enough that queuing a copy is cheap beside it, and small enough that the ring stays in the
-/// processor's caches. A cached file loads more slowly with twice this, and with half.
+/// processor's caches. Twice this loads 8% faster on some machines, and a third slower on others.
 pub(super) const MAX_PIECE: usize = MIB;
 const MIN_PIECE: usize = 256 * KIB;
 /// Each worker reads the page cache at 2 to 3 GB/s, so it takes this many to near a PCIe 5 link.
 const MAX_WORKERS: usize = 15;
-/// One with each worker, and one on its way over the link. With a third, loads are slower.
+/// One with each worker, and one on its way over the link. A third can slow a load down.
 const LEASES_PER_WORKER: usize = 2;
 /// One thread is far slower than the link, so two leases of this many bytes in all keep it supplied.
 const WITHOUT_WORKERS: usize = 2 * MAX_PIECE;
