@@ -32,7 +32,7 @@ END {
   job("Pinning a tensor of 4.5 GiB (shorter is better)", "s",
     "pinpool", figure("Making one of 4.5", 4), "PyTorch, tuned", figure("Making one of 4.5", 3))
   job("Loading a cached checkpoint, after the first time", "GB/s",
-    "pinpool", figure("pinpool, `Checkpoint", 3), "safetensors, prefetching", figure("safetensors 0.9.0rc1, pre", 3))
+    "pinpool", figure("pinpool, `Checkpoint", 3), "instanttensor", figure("instanttensor", 3))
   job("Feeding records to the GPU through a DataLoader", "GB/s",
     "pinpool", figure("Records of 147", 3), "PyTorch", figure("Records of 147", 2))
   job("Restoring KV cache pages of 4 KiB a layer", "GB/s",
