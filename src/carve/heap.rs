@@ -155,6 +155,10 @@ impl Heap {
         self.chunks.values_mut().for_each(|chunk| chunk.is_reserve = true);
     }
 
+    pub(crate) fn is_reserve(&self, chunk: &Range<usize>) -> bool {
+        self.chunks[&chunk.start].is_reserve
+    }
+
     /// Every chunk, in order of address.
     pub(crate) fn chunks(&self) -> Vec<Range<usize>> {
         self.chunks.iter().map(|(&addr, chunk)| addr..addr + chunk.len).collect()

@@ -165,6 +165,15 @@ impl<T: Tier> Central<T> {
         if self.with_source(|source| source.is_fixed()) { Ok(0) } else { self.release_to(target) }
     }
 
+    /// Gives back every free chunk that is no part of the reserve.
+    pub(crate) fn trim_to_reserve(&self) -> Result<usize> {
+        self.process.check()?;
+        self.shrink(true, |heap, mut free| {
+            free.retain(|chunk| !heap.is_reserve(chunk));
+            free
+        })
+    }
+
     fn release_to(&self, target: usize) -> Result<usize> {
         self.shrink(true, |heap, mut free| {
             let (mut chosen, mut reserved) = (Vec::new(), heap.reserved());

@@ -127,12 +127,23 @@ functions! {
     cuStreamCreate(stream: *mut Handle, flags: c_uint);
     cuStreamDestroy_v2(stream: Handle);
     cuStreamGetId(stream: Handle, id: *mut u64);
+    cuStreamGetCtx(stream: Handle, context: *mut Handle);
     cuStreamIsCapturing(stream: Handle, status: *mut c_uint);
     cuStreamSynchronize(stream: Handle);
     cuStreamWaitEvent(stream: Handle, event: Handle, flags: c_uint);
 
     cuStreamBeginCapture_v2(stream: Handle, mode: c_uint);
     cuStreamGetCaptureInfo(stream: Handle, status: *mut c_uint, id: *mut u64);
+    cuStreamGetCaptureInfo_v2(
+        stream: Handle, status: *mut c_uint, id: *mut u64, graph: *mut Handle,
+        nodes: *mut *const Handle, count: *mut usize
+    );
+    cuUserObjectCreate(
+        object: *mut Handle, pointer: *const (), destroy: unsafe extern "system" fn(*const ()),
+        references: c_uint, flags: c_uint
+    );
+    cuUserObjectRelease(object: Handle, references: c_uint);
+    cuGraphRetainUserObject(graph: Handle, object: Handle, references: c_uint, flags: c_uint);
     cuStreamEndCapture(stream: Handle, graph: *mut Handle);
     cuGraphInstantiateWithFlags(executable: *mut Handle, graph: Handle, flags: u64);
     cuGraphLaunch(executable: Handle, stream: Handle);

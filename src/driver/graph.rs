@@ -1,6 +1,10 @@
 //! Capturing a stream's work as a graph, and launching that.
 
-use std::{marker::PhantomData, ptr, sync::Arc};
+use std::{
+    marker::PhantomData,
+    ptr,
+    sync::{Arc, Weak},
+};
 
 use cudarc::driver::{CudaContext, CudaStream};
 
@@ -82,6 +86,56 @@ impl<'a> StreamCapture<'a> {
         // SAFETY: the graph is ours, and an executable made from it does not need it.
         _ = unsafe { cuGraphDestroy(graph) };
         result
+    }
+}
+
+/// A graph that someone else is capturing.
+pub(crate) struct GraphInCapture {
+    /// No two captures of a process have the same.
+    pub(crate) id: u64,
+    handle: Handle,
+}
+
+impl GraphInCapture {
+    /// The graph that work on a stream goes into, unless there is none or it can never run.
+    ///
+    /// # Safety
+    ///
+    /// The stream is alive, and is not the legacy stream. Its capture outlasts the result.
+    pub(crate) unsafe fn of(stream: Handle) -> Result<Option<GraphInCapture>, Fault> {
+        let (mut status, mut id, mut handle) = (0, 0, ptr::null_mut());
+        let (no_nodes, no_count) = (ptr::null_mut(), ptr::null_mut());
+        // SAFETY: the stream is alive, and the outputs outlive the call.
+        unsafe {
+            cuStreamGetCaptureInfo_v2(
+                stream,
+                &mut status,
+                &mut id,
+                &mut handle,
+                no_nodes,
+                no_count,
+            )?
+        };
+        Ok((status == CAPTURE_STATUS_ACTIVE).then_some(GraphInCapture { id, handle }))
+    }
+
+    /// A reference that dies soon after the graph, all that was made from it, and their last run.
+    pub(crate) fn watch(&self, _: &Scope<'_>) -> Result<Weak<()>, Fault> {
+        /// `CU_USER_OBJECT_NO_DESTRUCTOR_SYNC`, the only kind that there is.
+        const UNSYNCHRONISED: u32 = 1;
+        unsafe extern "system" fn destroy(alive: *const ()) {
+            // SAFETY: the driver calls this once, with the pointer that `into_raw` gave below.
+            drop(unsafe { Arc::from_raw(alive) });
+        }
+        let (alive, mut object) = (Arc::new(()), ptr::null_mut());
+        let watcher = Arc::downgrade(&alive);
+        // SAFETY: the graph is alive while it is being captured, and takes a reference of its own
+        // before ours is released. `destroy` makes no CUDA call and never blocks.
+        unsafe {
+            cuUserObjectCreate(&mut object, Arc::into_raw(alive), destroy, 1, UNSYNCHRONISED)?;
+            let retained = cuGraphRetainUserObject(self.handle, object, 1, 0);
+            retained.and(cuUserObjectRelease(object, 1)).map(|()| watcher)
+        }
     }
 }
 

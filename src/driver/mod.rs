@@ -24,4 +24,4 @@ pub(crate) use current::{RestoreContextOnDrop, Scope, keeping_current};
 pub(crate) use event::{Event, EventRef};
 pub use pointer::{MemoryKind, PointerInfo, pointer_info};
 pub(crate) use stream::{StreamId, StreamRef, StreamState};
-pub(crate) use sys::Fault;
+pub(crate) use sys::{Fault, STREAM_PER_THREAD};

@@ -40,6 +40,14 @@ impl<'a> StreamRef<'a> {
         StreamRef { handle, context }
     }
 
+    /// Whether the driver says that the handle is some other context's, against the caller's word.
+    pub(crate) fn is_of_another_context(self) -> bool {
+        let (_scope, mut context) = (Scope::enter(self.context), std::ptr::null_mut());
+        // SAFETY: the stream is alive, and `context` outlives the call.
+        unsafe { cuStreamGetCtx(self.handle, &mut context) }
+            .is_ok_and(|()| context != self.context.cu_ctx().cast())
+    }
+
     pub(crate) fn state(self) -> Result<StreamState, Fault> {
         check_process().map_err(|_| Fault { call: "cuStreamIsCapturing", code: Fault::FORKED })?;
         let _scope = Scope::enter(self.context)?;

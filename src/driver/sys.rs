@@ -33,7 +33,7 @@ impl Fault {
 pub(super) const SUCCESS: u32 = 0;
 
 /// The handle of the per-thread default stream. Those of the legacy stream are lower.
-pub(super) const STREAM_PER_THREAD: usize = 2;
+pub(crate) const STREAM_PER_THREAD: usize = 2;
 pub(super) const STREAM_NON_BLOCKING: u32 = 1;
 pub(super) const CAPTURE_STATUS_NONE: u32 = 0;
 pub(super) const CAPTURE_STATUS_ACTIVE: u32 = 1;

@@ -97,7 +97,6 @@ impl Claim {
     }
 
     /// A claim on memory that the pool has free now, if there is such. Having none is no refusal.
-    #[cfg(target_os = "linux")]
     pub(super) fn ready(core: &Core, element: Layout, len: usize) -> Option<Result<Claim>> {
         let request = Request::new(core, element, len).ok()??;
         Some(Claim::of(core, core.take_ready(request.class)?, request))
@@ -138,6 +137,12 @@ impl Claim {
 
     pub(super) fn source(&self) -> Option<Source> {
         self.core()?.tier.origin.map(|(source, _)| source)
+    }
+
+    pub(super) fn is_shared_with_children(&self) -> bool {
+        let is_shared = |core: &Core| core.with_source(|source| source.is_shared_with_children());
+        !matches!(self.source(), Some(Source::HugePages | Source::Managed))
+            && self.core().is_some_and(is_shared)
     }
 
     pub(super) fn tables(&self) -> Option<&TablePool> {

@@ -133,7 +133,7 @@ impl Pool {
     }
 
     #[inline(always)]
-    fn lease_within<T: Pod>(&self, len: usize, wait: Wait) -> Result<Lease<T>> {
+    pub(crate) fn lease_within<T: Pod>(&self, len: usize, wait: Wait) -> Result<Lease<T>> {
         let claim = match Claim::warm(&self.core, Layout::new::<T>(), len) {
             Some(claim) => claim,
             None => Claim::new(&self.core, Layout::new::<T>(), len, wait)?,
@@ -143,7 +143,6 @@ impl Pool {
     }
 
     /// As [`try_lease`](Self::try_lease), for a caller that has another way if there is no room.
-    #[cfg(target_os = "linux")]
     pub(crate) fn lease_if_ready(&self, len: usize) -> Option<Result<Lease<u8>>> {
         let claim = Claim::ready(&self.core, Layout::new::<u8>(), len)?;
         // SAFETY: the claim was made for `len` of this layout.
@@ -176,6 +175,11 @@ impl Pool {
         Ok(released)
     }
 
+    /// As [`trim`](Self::trim), but the chunks of the [`reserve`](Builder::reserve) stay.
+    pub fn trim_to_reserve(&self) -> Result<usize> {
+        self.core.trim_to_reserve()
+    }
+
     /// What the pool holds and has done. Other threads' warm leases go on undisturbed. In a forked
     /// child every figure is zero.
     pub fn stats(&self) -> Stats {
@@ -196,6 +200,12 @@ impl Pool {
     #[doc(hidden)]
     pub fn audit(&self) -> crate::Audit {
         self.core.audit()
+    }
+
+    #[cfg(target_os = "linux")]
+    pub(crate) fn pin_from_now_on(&self, context: &Arc<CudaContext>) -> Result<()> {
+        self.check_process()?;
+        self.core.with_source(|source| source.pin_from_now_on(context))
     }
 
     pub(crate) fn check_process(&self) -> Result<()> {

@@ -71,6 +71,11 @@ impl<T: Pod> SharedLease<T> {
         Ok(())
     }
 
+    /// Whether a forked child goes on seeing what this process writes to the block.
+    pub(crate) fn is_shared_with_children(&self) -> bool {
+        self.lease().claim.is_shared_with_children()
+    }
+
     fn lease(&self) -> &Lease<T> {
         self.0.lease.as_ref().expect("present until dropped")
     }

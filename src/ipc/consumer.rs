@@ -70,6 +70,16 @@ impl Consumer {
         Consumer::start(builder, None)
     }
 
+    /// Pins an [`unpinned`](Self::unpinned) consumer's memory from now on, blocks that are out included.
+    /// A child that is forked after CUDA has started cannot use it, so this lets producers be forked first.
+    ///
+    /// # Errors
+    ///
+    /// [`Error::OutOfMemory`] if a chunk cannot be pinned. The consumer goes on working.
+    pub fn pin(&self, context: &Arc<CudaContext>) -> Result<()> {
+        self.pool().pin_from_now_on(context)
+    }
+
     fn start(builder: Builder, context: Option<&Arc<CudaContext>>) -> Result<Consumer> {
         let limits = builder.limits()?;
         let arena = Arena::new(limits.limit, context, builder.config.numa_node)?;

@@ -3,6 +3,7 @@
 pub(crate) mod backoff;
 #[cfg(not(pinpool_loom))]
 pub(crate) mod barrier;
+pub(crate) mod children;
 pub(crate) mod file;
 pub(crate) mod fork;
 pub(crate) mod memory;

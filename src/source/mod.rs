@@ -147,6 +147,11 @@ pub(crate) trait Chunks: Send + Sync {
         false
     }
 
+    /// Whether a forked child goes on seeing what this process writes to the memory.
+    fn is_shared_with_children(&self) -> bool {
+        true
+    }
+
     /// The address of `len` new bytes, aligned to a page. On the host they are initialised.
     /// `at` is where the piece goes, for [`Layout::Pieces`].
     fn acquire(&self, at: Option<usize>, len: usize) -> Result<usize>;
@@ -164,6 +169,11 @@ pub(crate) trait Chunks: Send + Sync {
 
     /// Completes earlier releases, for a source that only queues them.
     fn finish_releases(&self) -> Result<()> {
+        Ok(())
+    }
+
+    /// Pins the chunks that there are and all later ones, for a source that can start unpinned.
+    fn pin_from_now_on(&self, _: &Arc<CudaContext>) -> Result<()> {
         Ok(())
     }
 

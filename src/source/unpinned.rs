@@ -11,6 +11,10 @@ use crate::{Error, Result, carve::PAGE, os::memory::Mapping};
 pub(crate) struct Unpinned(Mutex<BTreeMap<usize, Mapping>>);
 
 impl Chunks for Unpinned {
+    fn is_shared_with_children(&self) -> bool {
+        false
+    }
+
     fn acquire(&self, _: Option<usize>, len: usize) -> Result<usize> {
         let mapping = Mapping::new(len, PAGE)
             .map_err(|error| Error::out_of_memory("mapping ordinary memory", len, error))?;

@@ -27,6 +27,14 @@ fn upload(from: usize, len: usize, to: &CudaSlice<u8>, stream: &Arc<CudaStream>)
         .unwrap();
 }
 
+/// The driver says that a graph is gone some time after it is.
+fn comes_back(blocks: &RawBlocks, pool: &Pool) {
+    eventually("the block is back", || {
+        blocks.reclaim();
+        pool.stats().leased == 0
+    });
+}
+
 tests!(
     #[needs(Driver)]
     fn a_freed_host_block_waits_for_every_noted_stream_even_one_that_is_gone() {
@@ -104,7 +112,7 @@ tests!(
         let address = blocks.insert(filled(&pool, 0, MIB)).unwrap();
         begin_capture(&stream);
         assert_eq!(note(&blocks, address, &stream).unwrap_err().kind(), ErrorKind::Capturing);
-        end_capture(&stream);
+        let graph = end_capture(&stream);
         let (fresh, default) = (RawBlocks::new(), stream.context().default_stream());
         on_threads(1, |_| {
             fresh.context(0).unwrap();
@@ -112,7 +120,79 @@ tests!(
             assert_eq!(current_context(), 0);
         });
         free(&blocks, address).unwrap();
-        assert_eq!(pool.lease::<u8>(MIB).unwrap().len(), MIB);
+        refused!(blocks.lease_on_host(&pool, 1, None), Error::Exhausted { .. });
+        drop(graph);
+        comes_back(&blocks, &pool);
+    }
+
+    #[needs(Driver)]
+    fn a_captured_block_is_kept_until_the_last_run_of_its_last_graph() {
+        let ((pool, stream), blocks) = (setup(MIB), RawBlocks::new());
+        let (slice, address) = (zeros(&stream, KIB), blocks.insert(filled(&pool, 7, MIB)).unwrap());
+        let to = slice.device_ptr(&stream).0;
+        let [first, second] = [(); 2].map(|()| {
+            begin_capture(&stream);
+            // SAFETY: both sides have that many bytes, and the stream outlives the table.
+            unsafe {
+                sys::cuMemcpyHtoDAsync_v2(to, address as _, KIB, handle(&stream)).result().unwrap();
+                (0..3).for_each(|_| blocks.defer_use(address + 9, 0, handle(&stream)).unwrap());
+            }
+            end_capture(&stream)
+        });
+        free(&blocks, address).unwrap();
+        drop(first);
+        second.launch().unwrap();
+        let gate = Gate::shut(&stream);
+        second.launch().unwrap();
+        refused!(blocks.lease_on_host(&pool, 1, None), Error::Exhausted { .. });
+        gate.open();
+        drop(second);
+        comes_back(&blocks, &pool);
+        assert_all(&read(&stream, &slice), 7);
+    }
+
+    #[needs(Driver)]
+    fn a_deferred_use_outlasts_a_capture_that_is_under_way_at_the_free() {
+        let ((pool, stream), blocks) = (setup(MIB), RawBlocks::new());
+        let address = blocks.lease_on_host(&pool, MIB, None).unwrap();
+        // SAFETY: the stream outlives the table.
+        unsafe { blocks.defer_use(address, 0, handle(&stream)) }.unwrap();
+        begin_capture(&stream);
+        free(&blocks, address).unwrap();
+        refused!(blocks.lease_on_host(&pool, 1, None), Error::Exhausted { .. });
+        let _graph = end_capture(&stream);
+        let gate = Gate::shut(&stream);
+        let next = gate.holds_back(|| blocks.lease_on_host(&pool, MIB, None).unwrap());
+        free(&blocks, next).unwrap();
+    }
+
+    #[needs(StandIn)]
+    fn a_use_noted_with_the_wrong_device_is_only_an_error() {
+        let ((pool, stream), blocks) = (setup(MIB), RawBlocks::new());
+        let device = device_pool(stream.context(), MIB);
+        let far = pinpool::context(1).unwrap().new_stream().unwrap();
+        for (ordinal, wrong) in [(99, &stream), (1, &stream), (0, &far)] {
+            // SAFETY: the streams are alive, and the blocks are never used.
+            unsafe {
+                let on_host = blocks.lease_on_host(&pool, MIB, None).unwrap();
+                let on_device =
+                    blocks.lease_on_device(&device, MIB, handle(&stream), None).unwrap();
+                for address in [on_host, on_device] {
+                    blocks.note_use(address, ordinal, handle(wrong)).unwrap_err();
+                    blocks.free(address).unwrap();
+                }
+            }
+            assert_eq!((pool.stats().leased, device.stats().leased), (0, 0));
+        }
+    }
+
+    #[needs(Driver)]
+    fn trimming_to_the_reserve_keeps_that_chunk_whatever_the_others_are() {
+        let pool = Pool::builder().reserve(64 * MIB).build(&context()).unwrap();
+        let reserve = pool.chunks();
+        drop([64, 40, 40, 90].map(|mib| pool.lease::<u8>(mib * MIB).unwrap()));
+        assert!(pool.trim_to_reserve().unwrap() >= 170 * MIB);
+        assert_eq!(pool.chunks(), reserve);
     }
 
     #[needs(StandIn)]

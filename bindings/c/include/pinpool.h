@@ -129,8 +129,8 @@ enum PinpoolStatus pinpool_alloc_device(const struct PinpoolPool *pool,
 // Call it after queuing the block's last use on each stream. `pointer` may lie anywhere in the block,
 // and the stream may be destroyed at any time afterwards.
 //
-// A capturing stream is refused: keep the block for as long as the graph. After any other failure
-// with a known pointer, the block is never reused.
+// A capturing stream is refused, and the block is then not reused while that graph lives. A wrong
+// pointer or device changes nothing. After a failure of the driver, the block is never reused.
 enum PinpoolStatus pinpool_note_use(const void *pointer,
                                     int device,
                                     void *stream);

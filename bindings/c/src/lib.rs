@@ -12,7 +12,6 @@ use std::{
     ffi::{c_int, c_void},
     mem::MaybeUninit,
     ptr,
-    sync::LazyLock,
     time::Duration,
 };
 
@@ -24,8 +23,6 @@ use status::{Failure, PinpoolStatus, invalid, report};
 pub const PINPOOL_UNPINNED: c_int = -1;
 /// As a `timeout_ms`: wait for freed blocks whose work is ending, but never for another holder.
 pub const PINPOOL_NO_WAIT: i64 = -1;
-
-static BLOCKS: LazyLock<RawBlocks> = LazyLock::new(RawBlocks::new);
 
 /// A pool of host memory or of device memory. Any thread may use it.
 pub struct PinpoolPool(Kind);
@@ -74,7 +71,7 @@ pub unsafe extern "C" fn pinpool_create_host(
         let builder = settings.copied().unwrap_or_default().host()?;
         let built = match device {
             PINPOOL_UNPINNED => builder.build_unpinned()?,
-            _ => builder.build(&BLOCKS.context(ordinal(device)?)?)?,
+            _ => builder.build(&RawBlocks::global().context(ordinal(device)?)?)?,
         };
         Ok(Box::into_raw(Box::new(PinpoolPool(Kind::Host(built)))))
     };
@@ -94,7 +91,7 @@ pub unsafe extern "C" fn pinpool_create_device(
             .copied()
             .unwrap_or_default()
             .device()
-            .build(&BLOCKS.context(ordinal(device)?)?)?;
+            .build(&RawBlocks::global().context(ordinal(device)?)?)?;
         Ok(Box::into_raw(Box::new(PinpoolPool(Kind::Device(built)))))
     };
     // SAFETY: `pool` is null, or room for a pointer.
@@ -121,11 +118,8 @@ pub unsafe extern "C" fn pinpool_alloc_host(
         let Kind::Host(pool) = &given(pool, "pool")?.0 else {
             return Err(invalid("this is a device pool; call pinpool_alloc_device"));
         };
-        let lease = match timeout(timeout_ms) {
-            Some(timeout) => pool.lease_timeout(bytes.max(1), timeout),
-            None => pool.lease(bytes.max(1)),
-        };
-        Ok(ptr::with_exposed_provenance_mut(BLOCKS.insert(lease?)?))
+        let address = RawBlocks::global().lease_on_host(pool, bytes.max(1), timeout(timeout_ms))?;
+        Ok(ptr::with_exposed_provenance_mut(address))
     };
     // SAFETY: `block` is null, or room for a pointer.
     unsafe { output(block, "block", make) }
@@ -148,7 +142,12 @@ pub unsafe extern "C" fn pinpool_alloc_device(
         };
         // SAFETY: the caller gives a stream of the pool's device.
         let address = unsafe {
-            BLOCKS.lease_on_device(pool, bytes.max(1), stream.cast(), timeout(timeout_ms))
+            RawBlocks::global().lease_on_device(
+                pool,
+                bytes.max(1),
+                stream.cast(),
+                timeout(timeout_ms),
+            )
         }?;
         Ok(ptr::with_exposed_provenance_mut(address))
     };
@@ -160,8 +159,8 @@ pub unsafe extern "C" fn pinpool_alloc_device(
 /// Call it after queuing the block's last use on each stream. `pointer` may lie anywhere in the block,
 /// and the stream may be destroyed at any time afterwards.
 ///
-/// A capturing stream is refused: keep the block for as long as the graph. After any other failure
-/// with a known pointer, the block is never reused.
+/// A capturing stream is refused, and the block is then not reused while that graph lives. A wrong
+/// pointer or device changes nothing. After a failure of the driver, the block is never reused.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn pinpool_note_use(
     pointer: *const c_void,
@@ -169,7 +168,11 @@ pub unsafe extern "C" fn pinpool_note_use(
     stream: *mut c_void,
 ) -> PinpoolStatus {
     // SAFETY: the caller gives a stream of that device.
-    report(|| Ok(unsafe { BLOCKS.note_use(pointer.addr(), ordinal(device)?, stream.cast()) }?))
+    report(|| {
+        Ok(unsafe {
+            RawBlocks::global().note_use(pointer.addr(), ordinal(device)?, stream.cast())
+        }?)
+    })
 }
 
 /// Gives a block back, without waiting for its work. Every use of it must have ended or been noted.
@@ -177,7 +180,7 @@ pub unsafe extern "C" fn pinpool_note_use(
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn pinpool_free(block: *mut c_void) -> PinpoolStatus {
     // SAFETY: the caller owns the block, and has noted its uses.
-    report(|| Ok(unsafe { BLOCKS.free(block.addr()) }?))
+    report(|| Ok(unsafe { RawBlocks::global().free(block.addr()) }?))
 }
 
 /// Gives wholly free chunks back to the driver, until at most `keep` bytes are reserved. That can
@@ -185,6 +188,7 @@ pub unsafe extern "C" fn pinpool_free(block: *mut c_void) -> PinpoolStatus {
 #[unsafe(no_mangle)]
 pub extern "C" fn pinpool_trim(pool: Option<&PinpoolPool>, keep: usize) -> PinpoolStatus {
     report(|| {
+        RawBlocks::global().reclaim();
         match &given(pool, "pool")?.0 {
             Kind::Host(pool) => pool.trim_to(keep)?,
             Kind::Device(pool) => pool.trim_to(keep)?,
@@ -200,6 +204,7 @@ pub extern "C" fn pinpool_stats(
     stats: Option<&mut MaybeUninit<PinpoolStats>>,
 ) -> PinpoolStatus {
     report(|| {
+        RawBlocks::global().reclaim();
         given(stats, "stats")?.write(match &given(pool, "pool")?.0 {
             Kind::Host(pool) => pool.stats().into(),
             Kind::Device(pool) => pool.stats().into(),

@@ -47,6 +47,7 @@ int main(void) {
   REFUSED(pinpool_free((char *)block + 1), UNKNOWN_POINTER, "0x");
   REFUSED(pinpool_note_use((char *)block + (1 << 20), 0, stream), UNKNOWN_POINTER, "0x");
   TRY(pinpool_note_use((char *)block + (1 << 20) - 1, 0, stream));
+  REFUSED(pinpool_note_use(block, 99, stream), NO_GPU, "99");
   TRY(cuStreamDestroy_v2(stream));
   TRY(pinpool_free(block));
   REFUSED(pinpool_free(block), UNKNOWN_POINTER, "already");

@@ -8,7 +8,7 @@ use crate::state::{
 use crate::stream::wait_for_gpu;
 
 const INVALID_DEVICE: u32 = 101;
-const FIRST_CONTEXT: usize = 0xC000;
+pub(crate) const FIRST_CONTEXT: usize = 0xC000;
 
 fn device(ordinal: i32) -> Result<usize> {
     usize::try_from(ordinal).ok().filter(|&device| device < DEVICES).ok_or(INVALID_DEVICE)

@@ -28,6 +28,19 @@ pub(crate) enum Op {
     Set(Mark),
     Await(Mark),
     AwaitValue(usize, u32),
+    /// Does nothing, but keeps a user object for as long as a graph or a launch has this.
+    Keep(#[expect(dead_code)] Arc<UserObject>),
+}
+
+pub(crate) struct UserObject {
+    pointer: usize,
+    destroy: extern "system" fn(usize),
+}
+
+impl Drop for UserObject {
+    fn drop(&mut self) {
+        (self.destroy)(self.pointer);
+    }
 }
 
 #[derive(Default)]
@@ -61,6 +74,7 @@ pub(crate) struct Streams {
     created: Handles<u64>,
     events: Handles<Event>,
     graphs: Handles<Vec<Op>>,
+    user_objects: Handles<Arc<UserObject>>,
     captures: usize,
     last_capture_id: u64,
     /// Since any work last ran: whether a thread has blocked for some, and how often one has been
@@ -109,7 +123,7 @@ impl<T> Handles<T> {
 
 impl Streams {
     pub(crate) fn objects(&self) -> usize {
-        self.created.len() + self.events.len() + self.graphs.len()
+        self.created.len() + self.events.len() + self.graphs.len() + self.user_objects.len()
     }
 
     pub(crate) fn is_idle(&self, device: usize) -> bool {
@@ -238,7 +252,7 @@ pub(crate) fn synchronize(mut sim: Locked, id: u64) -> Result {
 fn is_ready((due, op): &mut (Instant, Op)) -> bool {
     match op {
         Op::Run(_) => *due <= Instant::now(),
-        Op::Set(_) => true,
+        Op::Set(_) | Op::Keep(_) => true,
         Op::Await(mark) => mark.load(SeqCst),
         Op::AwaitValue(flag, value) => {
             // SAFETY: the flag is pinned memory, which its owner keeps until it is set.
@@ -283,6 +297,10 @@ export! {
         let id = sim.stream(stream)?;
         sim.streams.ruin(id, CAPTURE_UNSUPPORTED)?;
         put(out, id)
+    }
+    fn cuStreamGetCtx(sim, stream: usize, out: Out<usize>) {
+        let id = sim.stream(stream)?;
+        put(out, crate::context::FIRST_CONTEXT + sim.streams.device(id))
     }
     fn cuStreamQuery(sim, stream: usize) {
         let id = sim.stream(stream)?;
@@ -345,6 +363,26 @@ export! {
         let Some(capture) = sim.streams.capture(id) else { return put(status, 0) };
         put(status, 1 + u32::from(capture.ruined)).and(put(capture_id, capture.id))
     }
+    // Until its capture ends, a graph goes by its stream's id.
+    fn cuStreamGetCaptureInfo_v2(
+        sim, stream: usize, status: Out<u32>, capture_id: Out<u64>, graph: Out<u64>, nodes: usize, count: usize
+    ) {
+        let id = sim.stream(stream)?;
+        let Some(capture) = sim.streams.capture(id) else { return put(status, 0) };
+        put(status, 1 + u32::from(capture.ruined)).and(put(capture_id, capture.id)).and(put(graph, id))
+    }
+    fn cuUserObjectCreate(
+        sim, out: Out<usize>, pointer: usize, destroy: extern "system" fn(usize), references: u32, flags: u32
+    ) {
+        ensure(references == 1 && flags == 1, INVALID_VALUE)?;
+        put(out, sim.streams.user_objects.insert(Arc::new(UserObject { pointer, destroy })))
+    }
+    fn cuUserObjectRelease(sim, object: usize, references: u32) { sim.streams.user_objects.remove(object).map(drop) }
+    fn cuGraphRetainUserObject(sim, graph: u64, object: usize, references: u32, flags: u32) {
+        let object = Arc::clone(sim.streams.user_objects.get(object)?);
+        sim.streams.capture(graph).ok_or(INVALID_VALUE)?.ops.push(Op::Keep(object));
+        Ok(())
+    }
     fn cuStreamBeginCapture_v2(sim, stream: usize, mode: u32) {
         ensure(stream >= 2, CAPTURE_UNSUPPORTED)?;
         let id = sim.stream_for_work(stream)?;
@@ -366,7 +404,9 @@ export! {
     }
     fn cuGraphLaunch(sim, graph: usize, stream: usize) {
         let id = sim.stream_for_work(stream)?;
-        sim.streams.graphs.get(graph)?.clone().into_iter().for_each(|op| sim.streams.push(id, op));
+        let mut ops = sim.streams.graphs.get(graph)?.clone();
+        ops.sort_by_key(|op| matches!(op, Op::Keep(_)));
+        ops.into_iter().for_each(|op| sim.streams.push(id, op));
         Ok(())
     }
     fn cuGraphDestroy(sim, graph: usize) { sim.streams.graphs.remove(graph).map(drop) }
