@@ -4,17 +4,15 @@ use std::{
     cell::RefCell,
     ffi::{CString, c_char},
     panic::{self, AssertUnwindSafe},
+    ptr,
     sync::OnceLock,
 };
 
 use parking_lot::Mutex;
-use pinpool::{Builder, Error, ErrorKind, Pool, Result};
+use pinpool::{Builder, Pool, RawBlocks, Result};
 use pyo3::prelude::*;
 
-use crate::{
-    blocks::{self, BLOCKS, Graph},
-    pool::NativePool,
-};
+use crate::pool::NativePool;
 
 /// The pool's settings, and the device that the user chose for it.
 static SETTINGS: Mutex<Option<(Builder, Option<usize>)>> = Mutex::new(None);
@@ -26,12 +24,9 @@ static POOL: OnceLock<Pool> = OnceLock::new();
 struct Hooks {
     allocate: extern "C" fn(usize, usize, &mut usize) -> *const c_char,
     free: unsafe extern "C" fn(usize) -> usize,
-    record: extern "C" fn(usize, usize, usize, Graph) -> bool,
+    record: unsafe extern "C" fn(usize, usize, usize) -> bool,
     empty_cache: extern "C" fn() -> *const c_char,
     figures: extern "C" fn(&mut Figures),
-    begin_capture: extern "C" fn(Graph),
-    end_capture: extern "C" fn(),
-    release_graph: extern "C" fn(Graph),
 }
 
 /// As `Figures` in `shim.cpp`.
@@ -43,16 +38,7 @@ struct Figures {
     pin_microseconds: i64,
 }
 
-static HOOKS: Hooks = Hooks {
-    allocate,
-    free,
-    record,
-    empty_cache,
-    figures,
-    begin_capture,
-    end_capture,
-    release_graph,
-};
+static HOOKS: Hooks = Hooks { allocate, free, record, empty_cache, figures };
 
 /// The address of the table of functions.
 #[pyfunction]
@@ -79,7 +65,7 @@ fn pool(device: usize) -> Result<&'static Pool> {
     let settings = SETTINGS.lock();
     let (builder, chosen) = settings.clone().unwrap_or_default();
     if POOL.get().is_none() {
-        _ = POOL.set(builder.build(&BLOCKS.context(chosen.unwrap_or(device))?)?);
+        _ = POOL.set(builder.build(&RawBlocks::global().context(chosen.unwrap_or(device))?)?);
     }
     Ok(POOL.get().expect("it was set under the lock"))
 }
@@ -88,7 +74,7 @@ fn pool(device: usize) -> Result<&'static Pool> {
 fn error_of(call: impl FnOnce() -> Result<()>) -> *const c_char {
     thread_local!(static TEXT: RefCell<CString> = RefCell::default());
     let text = match panic::catch_unwind(AssertUnwindSafe(call)) {
-        Ok(Ok(())) => return std::ptr::null(),
+        Ok(Ok(())) => return ptr::null(),
         Ok(Err(error)) => error.to_string(),
         Err(_) => "it panicked".into(),
     };
@@ -102,32 +88,33 @@ fn error_of(call: impl FnOnce() -> Result<()>) -> *const c_char {
 /// `device` is where to open the pool, if this is the first tensor.
 extern "C" fn allocate(bytes: usize, device: usize, address: &mut usize) -> *const c_char {
     error_of(|| {
-        let pool = pool(device)?;
-        let again = |error: Error| match error.kind() {
-            ErrorKind::OutOfMemory => blocks::free_retired().and_then(|()| pool.lease(bytes)),
-            _ => Err(error),
-        };
-        *address = BLOCKS.insert(pool.lease(bytes).or_else(again)?)?;
+        *address = RawBlocks::global().lease_on_host(pool(device)?, bytes, None)?;
         Ok(())
     })
 }
 
 /// Returns the block's length, or zero in a forked child.
 unsafe extern "C" fn free(address: usize) -> usize {
-    // SAFETY: the tensor's storage owned the block. PyTorch has recorded its copies, and never
-    // destroys its streams.
-    panic::catch_unwind(|| unsafe { blocks::free(address) }.unwrap_or(0)).unwrap_or(0)
+    // SAFETY: the tensor's storage owned the block, and PyTorch has recorded its copies.
+    let free = || unsafe { RawBlocks::global().free_counting(address) }.unwrap_or(0);
+    panic::catch_unwind(free).unwrap_or(0)
 }
 
 /// Says whether the address is in one of our blocks.
-extern "C" fn record(address: usize, device: usize, stream: usize, graph: Graph) -> bool {
-    blocks::record(address, device, stream, graph).is_ok()
+unsafe extern "C" fn record(address: usize, device: usize, stream: usize) -> bool {
+    let stream = ptr::with_exposed_provenance_mut(stream);
+    // SAFETY: PyTorch never destroys its streams, and its own allocator relies on the same.
+    unsafe { RawBlocks::global().defer_use(address, device, stream) }.is_ok()
 }
 
+/// Entering a graph's capture calls this, so the reserve stays, as PyTorch's own does.
 extern "C" fn empty_cache() -> *const c_char {
-    // A forked child sees no chunks. A `DataLoader` retires blocks even if there is no pool here.
+    // A forked child sees no chunks.
     let pool = POOL.get().filter(|pool| !pool.chunks().is_empty());
-    error_of(|| blocks::free_retired().and_then(|()| pool.map(Pool::trim).transpose().map(drop)))
+    error_of(|| {
+        RawBlocks::global().reclaim();
+        pool.map(Pool::trim_to_reserve).transpose().map(drop)
+    })
 }
 
 extern "C" fn figures(figures: &mut Figures) {
@@ -139,16 +126,4 @@ extern "C" fn figures(figures: &mut Figures) {
         pin_calls: stats.pin_calls as i64,
         pin_microseconds: stats.pin_time.as_micros() as i64,
     };
-}
-
-extern "C" fn begin_capture(graph: Graph) {
-    blocks::begin_capture(graph);
-}
-
-extern "C" fn end_capture() {
-    blocks::end_capture();
-}
-
-extern "C" fn release_graph(graph: Graph) {
-    blocks::release_graph(graph);
 }

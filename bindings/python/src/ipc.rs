@@ -3,11 +3,13 @@
 use std::time::Duration;
 
 use parking_lot::Mutex;
-use pinpool::ipc::{self, Token};
+use pinpool::{
+    RawBlocks,
+    ipc::{self, Token},
+};
 use pyo3::{exceptions::PyValueError, prelude::*, types::PyDict};
 
 use crate::{
-    blocks::{self, BLOCKS},
     builder, exception,
     pool::{Block, NativePool, array_interface},
 };
@@ -18,15 +20,15 @@ pub struct Consumer(Option<ipc::Consumer>);
 
 #[pymethods]
 impl Consumer {
-    /// With no device, the memory is not pinned.
+    /// The memory is not pinned until `pin` is called.
     #[new]
-    fn new(py: Python<'_>, settings: &str, device: Option<usize>) -> PyResult<Consumer> {
+    fn new(py: Python<'_>, settings: &str) -> PyResult<Consumer> {
         let builder = builder(settings)?;
-        let build = || match device {
-            Some(device) => ipc::Consumer::new(builder, &BLOCKS.context(device)?),
-            None => ipc::Consumer::unpinned(builder),
-        };
-        py.detach(build).map(|consumer| Consumer(Some(consumer))).map_err(exception)
+        Ok(Consumer(Some(py.detach(|| ipc::Consumer::unpinned(builder)).map_err(exception)?)))
+    }
+
+    fn pin(&self, py: Python<'_>, device: usize) -> PyResult<()> {
+        py.detach(|| self.inner().pin(&RawBlocks::global().context(device)?)).map_err(exception)
     }
 
     #[getter]
@@ -47,6 +49,8 @@ impl Consumer {
     }
 
     fn revoke(&self, py: Python<'_>, pid: u32) -> PyResult<usize> {
+        // The blocks that were out when that worker was forked may be free now.
+        py.detach(|| RawBlocks::global().reclaim());
         py.detach(|| self.inner().revoke(pid)).map_err(exception)
     }
 }
@@ -59,11 +63,11 @@ impl Consumer {
 
 impl Drop for Consumer {
     fn drop(&mut self) {
-        let (pool, consumer) = (self.inner().pool().clone(), self.0.take());
+        let (pool, consumer) = (self.pool(), self.0.take());
         // A tensor that outlives its loader should not keep all of the pool. Unpinning can wait for the GPU.
         let close = move || {
             drop(consumer);
-            _ = blocks::free_retired().and_then(|()| pool.trim());
+            _ = pool.reclaimed().trim();
         };
         Python::try_attach(|py| py.detach(close));
     }

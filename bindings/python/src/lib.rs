@@ -1,7 +1,6 @@
 //! The compiled half of the Python package. `python/pinpool` is the half that users see.
 
 mod allocator;
-mod blocks;
 #[cfg(target_os = "linux")]
 mod ipc;
 mod pool;

@@ -9,13 +9,10 @@ use std::{
     time::{Duration, Instant},
 };
 
-use pinpool::{Error, Lease, Pool};
+use pinpool::{Error, Lease, Pool, RawBlocks};
 use pyo3::{exceptions::PyValueError, prelude::*, types::PyDict};
 
-use crate::{
-    blocks::{self, BLOCKS},
-    builder, exception,
-};
+use crate::{builder, exception};
 
 /// A wait looks for Ctrl-C this often.
 const SIGNAL_CHECK: Duration = Duration::from_millis(50);
@@ -30,6 +27,8 @@ pub struct Block {
     ptr: usize,
     #[pyo3(get)]
     size: usize,
+    /// In a forked child, this is the parent's, and refuses the free.
+    table: &'static RawBlocks,
 }
 
 #[pymethods]
@@ -39,7 +38,7 @@ impl NativePool {
     fn new(py: Python<'_>, settings: &str, device: Option<usize>) -> PyResult<NativePool> {
         let builder = builder(settings)?;
         let build = || match device {
-            Some(device) => builder.build(&BLOCKS.context(device)?),
+            Some(device) => builder.build(&RawBlocks::global().context(device)?),
             None => builder.build_unpinned(),
         };
         py.detach(build).map(NativePool).map_err(exception)
@@ -57,20 +56,20 @@ impl NativePool {
             }
             None => None,
         };
-        let lease = match py.detach(|| self.0.lease_timeout(size.max(1), Duration::ZERO)) {
-            Err(Error::Timeout { .. }) => self.wait(py, size.max(1), timeout)?,
-            lease => lease.map_err(exception)?,
-        };
-        Block::new(size, lease)
+        let table = RawBlocks::global();
+        match py.detach(|| table.lease_on_host(&self.0, size.max(1), Some(Duration::ZERO))) {
+            Err(Error::Timeout { .. }) => Block::new(size, self.wait(py, size.max(1), timeout)?),
+            leased => Ok(Block { ptr: leased.map_err(exception)?, size, table }),
+        }
     }
 
     fn trim(&self, py: Python<'_>, keep: usize) -> PyResult<usize> {
-        py.detach(|| blocks::free_retired().and_then(|()| self.0.trim_to(keep))).map_err(exception)
+        py.detach(|| self.reclaimed().trim_to(keep)).map_err(exception)
     }
 
     /// The fields of `Stats`, as JSON.
     fn stats(&self, py: Python<'_>) -> String {
-        let stats = py.detach(|| self.0.stats());
+        let stats = py.detach(|| self.reclaimed().stats());
         let mut fields = serde_json::json!(stats);
         fields["pin_time"] = stats.pin_time.as_secs_f64().into();
         fields.to_string()
@@ -86,6 +85,12 @@ impl Wake for Unpark {
 }
 
 impl NativePool {
+    /// The pool, once it has the blocks back that only a graph or a child that is now gone was using.
+    pub fn reclaimed(&self) -> &Pool {
+        RawBlocks::global().reclaim();
+        &self.0
+    }
+
     /// Waits in the pool's queue, and keeps its place there while it looks for signals. With no
     /// timeout, it waits only while freed blocks are still in flight.
     fn wait(&self, py: Python<'_>, size: usize, timeout: Option<Duration>) -> PyResult<Lease<u8>> {
@@ -106,6 +111,7 @@ impl NativePool {
                     return lease.map_err(exception);
                 }
                 py.detach(|| thread::park_timeout(left.min(SIGNAL_CHECK)));
+                py.detach(|| RawBlocks::global().reclaim());
                 py.check_signals()?;
             }
         }
@@ -133,7 +139,8 @@ impl Block {
 
 impl Block {
     pub fn new(size: usize, lease: Lease<u8>) -> PyResult<Block> {
-        Ok(Block { ptr: BLOCKS.insert(lease).map_err(exception)?, size })
+        let table = RawBlocks::global();
+        Ok(Block { ptr: table.insert(lease).map_err(exception)?, size, table })
     }
 }
 
@@ -149,10 +156,10 @@ pub fn array_interface(py: Python<'_>, ptr: usize, size: usize) -> PyResult<Boun
 
 impl Drop for Block {
     fn drop(&mut self) {
-        let address = self.ptr;
+        let (address, table) = (self.ptr, self.table);
         // SAFETY: this object owns the block, and no view of it is left. Python cannot be made to
         // note its uses, so the manual asks for that.
-        let free = move || _ = unsafe { blocks::free(address) };
+        let free = move || _ = unsafe { table.free(address) };
         // The last block of a pool that is gone waits for that pool's copies.
         Python::try_attach(|py| py.detach(free));
     }
@@ -161,6 +168,8 @@ impl Drop for Block {
 #[pyfunction]
 pub fn note_use(address: usize, device: usize, stream: usize) -> PyResult<()> {
     // SAFETY: Python's libraries give streams as bare handles, so the caller must be believed.
-    unsafe { BLOCKS.note_use(address, device, ptr::with_exposed_provenance_mut(stream)) }
-        .map_err(exception)
+    unsafe {
+        RawBlocks::global().note_use(address, device, ptr::with_exposed_provenance_mut(stream))
+    }
+    .map_err(exception)
 }

@@ -1,12 +1,17 @@
 """What the tests share. Those that need a GPU, or only some driver, say so when they are skipped."""
 
 import ctypes
+import os
+import pathlib
 import subprocess
 import sys
 import textwrap
 
 import pinpool
 import pytest
+
+# An environment in which `samples` can be imported.
+HERE = os.environ | {"PYTHONPATH": f"{pathlib.Path(__file__).parent}:{os.environ.get('PYTHONPATH', '')}"}
 
 
 def run(program, *arguments, **options):

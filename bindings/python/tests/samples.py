@@ -94,3 +94,25 @@ class AddThePrevious:
         batch = default_collate(samples)
         mixed, self.previous = batch + self.previous, batch
         return batch, mixed
+
+
+class Reader:
+    """A forked child that looks at something now, and again when it is asked to."""
+
+    def __init__(self, look):
+        (wait, self.ask), before = os.pipe(), look()
+        if (pid := os.fork()) == 0:
+            try:
+                # As a daemon would. It reads the memory all the same.
+                os.closerange(3, wait), os.closerange(wait + 1, 1 << 16)
+                os.read(wait, 1)
+                os._exit(int(look() != before))
+            finally:
+                os._exit(2)
+        self.pid = pid
+        os.close(wait)
+
+    def sees_the_same(self):
+        os.write(self.ask, b"?")
+        os.close(self.ask)
+        return os.waitpid(self.pid, 0)[1] == 0

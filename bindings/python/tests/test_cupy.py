@@ -5,9 +5,9 @@ import importlib.util
 import pytest
 from conftest import needs_gpu, run
 
+pytestmark = [needs_gpu, pytest.mark.skipif(not importlib.util.find_spec("cupy"), reason="it needs CuPy")]
 
-@needs_gpu
-@pytest.mark.skipif(not importlib.util.find_spec("cupy"), reason="it needs CuPy")
+
 def test_cupy_pins_through_the_pool_and_its_copies_stay_right():
     program = """
         import cupy, cupyx, numpy, pinpool
@@ -30,3 +30,18 @@ def test_cupy_pins_through_the_pool_and_its_copies_stay_right():
         print(pinpool.cupy.stats()["cache_misses"] > 2)
     """
     assert run(program).split() == ["True", "0.0", "True"]
+
+
+def test_a_copy_beyond_the_limit_takes_cupys_pageable_route():
+    program = """
+        import warnings, cupy, cupyx, numpy, pinpool
+        warnings.simplefilter("ignore")
+        pinpool.cupy.install(limit="4MiB")
+        data, held = numpy.arange(1 << 20), cupyx.empty_pinned(4 << 20, "uint8")
+        print((cupy.asarray(data).get() == data).all(), cupy.array([cupy.asarray(data[:3])]).sum())
+        try:
+            cupyx.empty_pinned(1)
+        except MemoryError as error:
+            print(error.status, "limit" in str(error))
+    """
+    assert run(program).split() == ["True", "3", "2", "True"]

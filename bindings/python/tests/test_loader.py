@@ -4,14 +4,13 @@ import copy
 import dataclasses
 import gc
 import os
-import pathlib
 import pickle
 import random
 import time
 
 import numpy as np
 import pytest
-from conftest import needs_gpu, run
+from conftest import HERE, needs_gpu, run
 
 torch = pytest.importorskip("torch")
 
@@ -19,7 +18,9 @@ import samples  # noqa: E402
 from pinpool.torch import DataLoader  # noqa: E402
 
 PINS = torch.cuda.is_available()
-HERE = os.environ | {"PYTHONPATH": f"{pathlib.Path(__file__).parent}:{os.environ.get('PYTHONPATH', '')}"}
+if PINS:
+    # By default, batches are pinned once the program uses a GPU.
+    torch.zeros(1).cuda()
 pytestmark = pytest.mark.filterwarnings(
     "ignore:.*(worker processes in total|multi-threaded)", "error:.*route"
 )
@@ -49,8 +50,9 @@ def compare(dataset, epochs=2, **options):
         torch.manual_seed(1), random.seed(2), np.random.seed(3)
         return [list(loader) for _ in range(epochs)], torch.rand(1)
 
-    ours = epochs_of(loader := DataLoader(dataset, **options))
-    assert_same(ours, epochs_of(torch.utils.data.DataLoader(dataset, pin_memory=PINS, **options)))
+    for pinning in [{"pin_memory": True}] * PINS + [{}]:
+        ours = epochs_of(loader := DataLoader(dataset, **options, **pinning))
+        assert_same(ours, epochs_of(torch.utils.data.DataLoader(dataset, **options, **pinning)))
     assert loader.num_workers == 0 or loader.stats()["leased"] > 0
     return ours[0][-1]
 
@@ -122,7 +124,7 @@ def test_a_view_keeps_its_batch_and_outlives_the_loader():
 
 @pytest.mark.parametrize("limit", ["4KiB", "1MiB"])
 def test_batches_beyond_the_limit_take_pytorchs_route_with_one_warning(limit):
-    loader = DataLoader(samples.Rows(40, 1 << 15), 2, num_workers=2, limit=limit)
+    loader = DataLoader(samples.Rows(40, 1 << 15), 2, num_workers=2, limit=limit, pin_memory=PINS)
     with pytest.warns(UserWarning, match="slower route.*limit") as caught:
         epochs = [list(loader), list(loader)]
     assert sum("route" in str(warning.message) for warning in caught) == 1
@@ -228,8 +230,8 @@ def test_a_captured_batch_comes_back_once_its_graph_is_gone():
         import gc, warnings, samples, torch, pinpool.torch
         warnings.simplefilter("ignore")
         loader = pinpool.torch.DataLoader(samples.Rows(1, 9000), num_workers=1)
+        on_gpu = torch.zeros(1, 9000, dtype=torch.int32).cuda()
         (batch,), graph = loader, torch.cuda.CUDAGraph()
-        on_gpu = batch.cuda()
         with torch.cuda.graph(graph):
             on_gpu.copy_(batch, non_blocking=True)
         for name in ("batch", "graph"):
@@ -269,7 +271,7 @@ def test_a_batch_is_not_reused_while_a_copy_of_it_runs(mode):
 def test_with_no_compiler_it_warns_once_and_takes_pytorchs_route(tmp_path):
     program = """
         import warnings, torch, pinpool.torch
-        loader = pinpool.torch.DataLoader(range(4), 4, num_workers=1)
+        loader = pinpool.torch.DataLoader(range(4), 4, num_workers=1, pin_memory=True)
         with warnings.catch_warnings(record=True) as caught:
             warnings.simplefilter("always", UserWarning)
             batches = [*loader, *loader]
@@ -278,9 +280,3 @@ def test_with_no_compiler_it_warns_once_and_takes_pytorchs_route(tmp_path):
     """
     environment = os.environ | {"CXX": "no-such-compiler", "TORCH_EXTENSIONS_DIR": str(tmp_path)}
     assert run(program, env=environment).splitlines() == [f"{[([0, 1, 2, 3], True)] * 2} {{}}", "1"]
-
-
-@needs_gpu
-def test_a_dataset_on_the_gpu_needs_no_change():
-    (batch,) = DataLoader(torch.arange(4).cuda(), 4)
-    assert batch.is_cuda and batch.tolist() == [0, 1, 2, 3]

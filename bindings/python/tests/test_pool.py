@@ -125,9 +125,12 @@ def test_a_wait_releases_the_gil_and_answers_ctrl_c():
 
 
 @needs_driver
-def test_a_noted_block_is_not_reused_until_its_stream_has_run(pool_and_shut_stream):
+@pytest.mark.parametrize(
+    "view", [np.asarray, memoryview, lambda a: pytest.importorskip("torch").from_numpy(a)]
+)
+def test_a_noted_block_is_not_reused_until_its_stream_has_run(pool_and_shut_stream, view):
     pool, stream = pool_and_shut_stream
-    pinpool.note_use(pool.empty(MIB, "uint8")[1000:], stream.handle)
+    pinpool.note_use(view(pool.empty(MIB, "uint8")[1000:]), stream.handle)
     assert pool.stats()["in_flight"] == MIB
     with pytest.raises(KeyboardInterrupt):
         threading.Timer(0.1, os.kill, [os.getpid(), signal.SIGINT]).start()

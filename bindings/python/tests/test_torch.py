@@ -2,6 +2,8 @@
 
 import importlib.util
 import os
+import pathlib
+import shutil
 
 import pytest
 from conftest import needs_gpu, run
@@ -80,6 +82,34 @@ def test_a_refused_install_says_why_and_leaves_pytorch_as_it_was(tmp_path):
     lines = run(program, env=os.environ | {"TORCH_EXTENSIONS_DIR": str(tmp_path)}).splitlines()
     expected = ['"lots" is not a size', "must be pinned", "install a C++ compiler", "this is 2.4.1", "False"]
     assert len(lines) == len(expected) and all(map(str.__contains__, lines, expected)), lines
+
+
+@pytest.mark.parametrize(
+    "addition, unanswered",
+    [
+        ("// virtual void only_a_comment();\n  int not_virtual(int);", None),
+        ("virtual void\n  pin_more(std::function<bool(int)> /*which*/) const {}", "pin_more"),
+        ("virtual std::function<void(int)> get_hook() = 0;", "get_hook"),
+        ("virtual void empty_cache(bool deeply) {}", "empty_cache"),
+    ],
+)
+def test_a_later_pytorch_is_refused_only_for_a_method_that_the_shim_lacks(tmp_path, addition, unanswered):
+    import torch
+    from pinpool import _shim, _virtuals
+
+    include, start = (
+        pathlib.Path(torch.__file__).with_name("include"),
+        "HostAllocator : public at::Allocator {",
+    )
+    for header in ("c10/core/Allocator.h", "ATen/core/CachingHostAllocator.h"):
+        (tmp_path / header).parent.mkdir(parents=True)
+        shutil.copy(include / header, tmp_path / header)
+    (tmp_path / header).write_text((include / header).read_text().replace(start, f"{start}\n  {addition}"))
+    if unanswered:
+        with pytest.raises(RuntimeError, match=f"does not answer: {unanswered};"):
+            _virtuals.flags(tmp_path, _shim.SOURCE)
+    else:
+        assert "-DHAS_release_pool" in _virtuals.flags(tmp_path, _shim.SOURCE)
 
 
 @needs_gpu
@@ -166,6 +196,46 @@ def test_a_captured_block_outlives_its_replays():
         print(pinpool.torch.stats()["reserved"])
     """
     assert run(program).splitlines() == ["[3.0, 4.0]", "[3.0, 4.0]", "0"]
+
+
+@needs_gpu
+def test_a_graph_keeps_its_input_when_an_earlier_graph_of_its_pool_goes_and_the_reserve_stays():
+    program = """
+        import torch, pinpool
+        pinned = lambda value: torch.full((1 << 18,), value, pin_memory=True)
+        earlier, later, result = torch.cuda.CUDAGraph(), torch.cuda.CUDAGraph(), torch.zeros(1 << 18).cuda()
+        with torch.cuda.graph(earlier):
+            result.add_(1)
+        pinpool.torch.install(reserve="256MiB")
+        pinned(0.0)
+        with torch.cuda.graph(later, pool=earlier.pool()):
+            result.copy_(pinned(3.0), non_blocking=True)
+        print(pinpool.torch.stats()["reserved"] >> 20, pinpool.torch.stats()["pin_calls"])
+        del earlier
+        torch._C._host_emptyCache()
+        others = [pinned(9.0) for _ in range(40)]
+        later.replay()
+        print(result.unique().tolist())
+    """
+    assert run(program).splitlines() == ["256 1", "[3.0]"]
+
+
+@needs_gpu
+def test_note_use_takes_every_kind_of_stream():
+    program = """
+        import torch, pinpool
+        pool = pinpool.Pool()
+        torch.cuda._sleep(1)
+        for stream in (torch.Stream("cuda"), torch.cuda.Stream(), torch.accelerator.current_stream()):
+            tensor = torch.from_numpy(pool.zeros(4096, "uint8"))
+            with stream:
+                torch.cuda._sleep(200_000_000)
+            pinpool.note_use(tensor[5:], stream)
+            del tensor
+            print(pool.stats()["in_flight"])
+            torch.cuda.synchronize()
+    """
+    assert run(program).split() == ["4096"] * 3
 
 
 @needs_gpu

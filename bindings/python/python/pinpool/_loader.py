@@ -1,103 +1,118 @@
 """PyTorch's `DataLoader`, with batches that workers write straight into pinned memory."""
 
-import copy
 import functools
 import inspect
 import json
 import os
-import sys
 import warnings
-import weakref
 from collections.abc import Callable
 from typing import Any, TypeVar
 
-import torch
-from torch.utils._pytree import tree_leaves
 from torch.utils.data import dataloader
-from torch.utils.data._utils.pin_memory import pin_memory
 
-from . import _native, _shim
-from ._parcel import Receiver, Sender
+from . import _collate, _native
+from ._parcel import Sender
+from ._receiver import Receiver
 from ._settings import Size, encode
 
 T = TypeVar("T", covariant=True)
 _INIT = inspect.signature(dataloader.DataLoader.__init__)
-# They are kept apart from the loaders, which can then be copied and pickled as PyTorch's can.
-_receivers: "weakref.WeakKeyDictionary[DataLoader[Any], Receiver | None]" = weakref.WeakKeyDictionary()
+
+
+class _Kept:
+    """A loader's receiver, which serves every epoch so that memory is pinned once.
+
+    A pickled loader starts without one, and so does a deep copy.
+    """
+
+    choice: object = None
+    receiver: Receiver | None = None
+
+    def __reduce__(self) -> Any:
+        return _Kept, ()
 
 
 class DataLoader(dataloader.DataLoader[T]):
     """PyTorch's `DataLoader`, with the same arguments, batches and order, and without its two slow copies.
 
     Workers collate into memory that is both shared and pinned. A batch's memory is reused once every view of
-    it has died and its `non_blocking` copies have ended. Batches are pinned if there is a GPU, unless
-    `pin_memory=False`.
+    it has died and its `non_blocking` copies have ended.
 
     Args:
+        pin_memory: True and False are as in PyTorch. By default the batches are those of an unpinned loader,
+            but lie in pinned memory from the moment that the program uses a GPU. That never starts CUDA,
+            and never fails a batch.
         limit: The most memory that the loader may hold for batches, as for `Pool`. Batches beyond it take
             PyTorch's own route, with one warning.
     """
+
+    # The names are unusual so that a subclass's own attributes cannot be taken for them.
+    _pinpool_limit: Size | None = None
 
     def __init__(self, *args: Any, limit: Size | None = None, **kwargs: Any) -> None:
         given = _INIT.bind(self, *args, **kwargs).arguments
         super().__init__(*args, **kwargs)
         _native.check_settings(encode({"limit": limit}))
-        self.limit = limit
+        self._pinpool_limit = limit
+        if not hasattr(self, "limit"):
+            self.limit = limit
         if "pin_memory" not in given:
-            self.pin_memory = torch.cuda.is_available()
+            self.pin_memory = None  # type: ignore[assignment]
 
-    # So that `help`, and any library that rebuilds a loader from its signature, sees PyTorch's arguments.
+    # Lightning rebuilds a loader from its signature and its attributes, and leaves out what equals a default.
     __init__.__signature__ = _INIT.replace(  # type: ignore[attr-defined]
         parameters=[
-            *_INIT.parameters.values(),
+            *(p.replace(default=None) if p.name == "pin_memory" else p for p in _INIT.parameters.values()),
             inspect.Parameter("limit", inspect.Parameter.KEYWORD_ONLY, default=None),
         ]
     )
 
     def stats(self) -> dict[str, Any]:
         """The figures of the loader's pool, as from `Pool.stats`. There are none until workers start."""
-        receiver = _receivers.get(self)
+        receiver = _kept(self).receiver
         return dict(json.loads(receiver.consumer.pool.stats())) if receiver else {}
 
     def _get_iterator(self) -> dataloader._BaseDataLoaderIter:
-        pins = bool(self.pin_memory) and torch.cuda.is_available()
-        wrapped = copy.copy(self)
-        if self.num_workers == 0 and pins:
-            wrapped.collate_fn, wrapped.pin_memory = functools.partial(_pin, self.collate_fn), False
-        elif self.num_workers > 0 and (receiver := self._receiver(pins)):
+        if self.num_workers > 0 and (receiver := _receiver(self)):
             self.check_worker_number_rationality()
-            wrapped.collate_fn = Sender(self.collate_fn, receiver.consumer.address)
-            return _Iterator(wrapped, receiver)
-        return dataloader.DataLoader._get_iterator(wrapped)
-
-    def _receiver(self, pins: bool) -> Receiver | None:
-        """One serves every epoch, so that memory is pinned once. It is None if there can be none."""
-        settings, device = encode({"limit": self.limit}), torch.cuda.current_device() if pins else None
-        known = _receivers.get(self)
-        if self not in _receivers or (known and known.choice != (settings, device, os.getpid())):
-            try:
-                if sys.platform != "linux":
-                    raise RuntimeError("sharing pinned memory needs Linux")
-                if pins:
-                    _shim.attach(allocates=False)
-                _receivers[self] = Receiver(settings, device)
-            except RuntimeError as error:
-                _receivers[self] = None
-                warnings.warn(f"this loader takes PyTorch's own, slower route: {error}", stacklevel=4)
-        return _receivers[self]
+            return _Iterator(self, receiver)
+        batches: Any = super()._get_iterator()
+        if self.num_workers == 0 and self.pin_memory is None:
+            batches._dataset_fetcher.collate_fn = functools.partial(_collate.pinning, self.collate_fn)
+        return batches  # type: ignore[no-any-return]
 
 
-def _pin(collate: Callable[[Any], Any], samples: Any) -> Any:
-    """Pinning is the default here, so a dataset that is on the GPU already must not fail for it."""
-    batch = collate(samples)
-    is_on_gpu = any(isinstance(leaf, torch.Tensor) and not leaf.is_cpu for leaf in tree_leaves(batch))
-    return batch if is_on_gpu else pin_memory(batch)
+def _kept(loader: DataLoader[Any]) -> _Kept:
+    return vars(loader).setdefault("_pinpool_kept", _Kept())  # type: ignore[no-any-return]
+
+
+def _receiver(loader: DataLoader[Any]) -> Receiver | None:
+    """It is None if there can be none."""
+    kept, settings = _kept(loader), encode({"limit": loader._pinpool_limit})
+    pins = None if loader.pin_memory is None else bool(loader.pin_memory)
+    if kept.choice != (choice := (settings, pins, os.getpid())):
+        kept.choice, kept.receiver = choice, None
+        try:
+            kept.receiver = Receiver(settings, pins)
+        except (MemoryError, RuntimeError) as error:
+            warnings.warn(f"this loader takes PyTorch's own, slower route: {error}", stacklevel=4)
+    return kept.receiver
 
 
 class _Iterator(dataloader._MultiProcessingDataLoaderIter):
     def __init__(self, loader: DataLoader[Any], receiver: Receiver) -> None:
         self._receiver = receiver
+        receiver.pin_if_gpu_in_use()
         super().__init__(loader)
+
+    # PyTorch sets this from the loader, and then gives it to the workers.
+    @property
+    def _collate_fn(self) -> Sender:
+        return self._sender
+
+    @_collate_fn.setter
+    def _collate_fn(self, collate: Callable[[Any], Any]) -> None:
+        self._sender = Sender(collate, self._receiver.consumer.address, bool(self._pin_memory))
 
     def _next_data(self) -> Any:
         batch, receiver = super()._next_data(), self._receiver

@@ -1,15 +1,13 @@
 """A batch on its way from a worker to the main process, with its tensors in shared blocks.
 
-The worker pickles the batch as PyTorch would, but each tensor becomes a reference to a block. So batches
-of any structure work. The parcel that goes on PyTorch's queue turns back into the batch when it is read.
+The worker pickles the batch as PyTorch would, but each tensor becomes a number. So batches of any structure
+work. The parcel that goes on PyTorch's queue turns back into the batch when it is read.
 """
 
 import io
 import math
-import os
-import pickle
-import threading
 import weakref
+from collections import Counter
 from collections.abc import Callable, Sequence
 from multiprocessing.reduction import ForkingPickler
 from typing import Any
@@ -17,46 +15,76 @@ from typing import Any
 import numpy as np
 import torch
 from numpy.typing import NDArray
-from torch.utils.data._utils.collate import collate_tensor_fn, default_collate_fn_map
+from torch.utils._pytree import tree_leaves
 
-from . import _native
-
-# In a worker, the `packer` of the batch that this thread is collating. In the main process, the
-# `storages` of the parcel that this thread is opening.
-_current = threading.local()
-_receivers: "weakref.WeakValueDictionary[str, Receiver]" = weakref.WeakValueDictionary()
-
-
-class Receiver:
-    """The main process's end, which owns the memory."""
-
-    def __init__(self, settings: str, device: int | None) -> None:
-        self.consumer = _native.Consumer(settings, device)
-        self.choice = (settings, device, os.getpid())
-        # Why a tensor first took PyTorch's own route, and whether the user has been told.
-        self.refusal: str | None = None
-        self.has_warned = False
-        _receivers[self.consumer.address] = self
+from . import _collate, _native, _receiver, _storages
+from ._receiver import Piece, View
 
 
 class Sender:
-    """A worker's `collate_fn`, which wraps the user's."""
+    """A worker's `collate_fn`, which wraps the user's.
 
-    def __init__(self, collate: Callable[[Any], Any], address: str) -> None:
-        self.collate, self.address = collate, address
+    `is_pinned_after` says whether PyTorch's own pinning follows in the main process.
+    """
+
+    def __init__(self, collate: Callable[[Any], Any], address: str, is_pinned_after: bool) -> None:
+        self.collate, self.address, self.is_pinned_after = collate, address, is_pinned_after
         self.producer: _native.Producer | None = None
 
     def __call__(self, samples: Any) -> "_Parcel":
-        # This is PyTorch's own way to extend `default_collate`, so a `collate_fn` that calls it gains too.
-        if default_collate_fn_map.get(torch.Tensor) is collate_tensor_fn:
-            default_collate_fn_map[torch.Tensor] = _stack
-        packer = _current.packer = _Packer(self)
-        try:
-            payload = packer.pickle(self.collate(samples))
-        finally:
-            _current.packer = None
-        blocks = [packer.hand_over(address) for address in packer.sent]
-        return _Parcel(self.address, blocks, payload, packer.refusal)
+        packer = _Packer(self)
+        batch = packer.pack(samples)
+        pieces = [packer.hand_over(piece) if isinstance(piece, int) else piece for piece in packer.pieces]
+        return _Parcel(self.address, pieces, packer.views, batch, packer.refusal)
+
+
+class _Parcel:
+    def __init__(self, *contents: Any) -> None:
+        self.contents = contents
+
+    def __reduce__(self) -> Any:
+        return _receiver.open_parcel, self.contents
+
+
+class _Pickler(ForkingPickler):
+    """Sets the plain tensors aside. Storages are known by their `_cdata`, which moving their bytes keeps."""
+
+    def __init__(self, file: io.BytesIO) -> None:
+        super().__init__(file)
+        self.tensors: list[torch.Tensor] = []
+        # The plain tensor that stands in the pickle for the latest one of a subclass.
+        self.base: torch.Tensor | None = None
+        # The storages that must take PyTorch's own route.
+        self.left_to_pytorch: set[int] = set()
+
+    def reducer_override(self, value: Any) -> Any:
+        if isinstance(value, torch.UntypedStorage):
+            self.left_to_pytorch.add(value._cdata)
+        if not isinstance(value, torch.Tensor) or not _storages.is_plain(value):
+            return NotImplemented
+        if type(value) is not torch.Tensor:
+            self.base = value.as_subclass(torch.Tensor)
+            return _receiver.subclass, (self.base, type(value), torch._utils._get_obj_state(value))
+        self.tensors.append(value.resolve_conj().resolve_neg())
+        return _receiver.tensor_numbered, (len(self.tensors) - 1,)
+
+
+class _CountingPickler(_Pickler):
+    """PyTorch's pinning gives each mention of a tensor its own storage, unless it is pinned already.
+
+    So a storage that a batch mentions twice must arrive unpinned.
+    """
+
+    def __init__(self, file: io.BytesIO) -> None:
+        super().__init__(file)
+        self.mentions: Counter[int] = Counter()
+
+    def persistent_id(self, value: Any) -> None:
+        if isinstance(value, torch.Tensor) and value is not self.base and _storages.is_plain(value):
+            storage = value.untyped_storage()._cdata
+            self.mentions[storage] += 1
+            if self.mentions[storage] > 1:
+                self.left_to_pytorch.add(storage)
 
 
 class _Packer:
@@ -67,8 +95,9 @@ class _Packer:
         self.refusal: str | None = None
         # By address, each block and the array that its tensors keep alive.
         self.blocks: dict[int, tuple[_native.Outgoing, weakref.ref[NDArray[np.uint8]]]] = {}
-        # By address, the number in the parcel of each block that the pickle refers to.
-        self.sent: dict[int, int] = {}
+        # What crosses: the address of a block, or bytes that take PyTorch's own route.
+        self.pieces: list[int | torch.Tensor] = []
+        self.views: list[View] = []
 
     def lease(self, size: int) -> "_native.Outgoing | None":
         try:
@@ -84,26 +113,73 @@ class _Packer:
             return None
         array = np.asarray(block)
         self.blocks[block.ptr] = block, weakref.ref(array)
-        return torch.from_numpy(array).view(dtype).view(shape)
+        return _receiver.tensor_over(array).view(dtype).view(shape)
 
-    def pickle(self, batch: Any) -> bytes:
-        payload = io.BytesIO()
-        _Pickler(payload).dump(batch)
-        return payload.getvalue()
+    def pack(self, samples: Any) -> bytes:
+        """Collates and pickles a batch. When it returns, only the user's code can still have its tensors."""
+        with _collate.placing(self.empty):
+            batch, file = self.sender.collate(samples), io.BytesIO()
+        pickler = (_CountingPickler if self.sender.is_pinned_after else _Pickler)(file)
+        pickler.dump(batch)
+        by_storage: dict[int, _storages.Group] = {}
+        for tensor in pickler.tensors:
+            by_storage.setdefault(tensor.untyped_storage()._cdata, []).append(tensor)
+        if not self.sender.is_pinned_after and any(each[0].is_shared() for each in by_storage.values()):
+            # The main process may have a dataset's shared tensor too, and write to it through a batch.
+            leaves = (leaf for leaf in tree_leaves(samples) if isinstance(leaf, torch.Tensor))
+            shared = (leaf for leaf in leaves if _storages.is_plain(leaf) and leaf.is_shared())
+            pickler.left_to_pytorch.update(leaf.untyped_storage()._cdata for leaf in shared)
+        views: dict[int, View] = {}
+        for storage, tensors in by_storage.items():
+            views |= self.send(tensors, storage in pickler.left_to_pytorch)
+        self.views = [views[id(tensor)] for tensor in pickler.tensors]
+        return file.getvalue()
 
-    def reduce(self, tensor: torch.Tensor) -> Any:
-        shared = tensor
-        if tensor.untyped_storage().data_ptr() not in self.blocks or tensor.is_conj() or tensor.is_neg():
-            block = self.empty(tensor.dtype, [tensor.numel()])
-            if block is None:
-                return NotImplemented
-            # These strides keep a layout such as channels last, and close any gaps.
-            strides = torch.empty_like(tensor, device="meta").stride()
-            shared = block.as_strided(tensor.shape, strides).copy_(tensor)
-        number = self.sent.setdefault(shared.untyped_storage().data_ptr(), len(self.sent))
-        return _view, (number, shared.dtype, shared.storage_offset(), tuple(shared.shape), shared.stride())
+    def send(self, tensors: _storages.Group, is_left_to_pytorch: bool) -> dict[int, View]:
+        """Adds pieces for the tensors of one storage, and returns their views by the id of each."""
+        storage = tensors[0].untyped_storage()
+        if not is_left_to_pytorch and storage.data_ptr() in self.blocks:
+            return self.add(storage.data_ptr(), tensors)
+        groups = None if is_left_to_pytorch else _storages.split(tensors)
+        views: dict[int, View] = {}
+        left = [] if groups else tensors
+        for group in groups or []:
+            views |= (copied := self.copy(group))
+            left += [] if copied else group
+        return views | self.add(_storages.whole(storage), left) if left else views
 
-    def hand_over(self, address: int) -> bytes | torch.Tensor:
+    def copy(self, group: _storages.Group) -> dict[int, View]:
+        """Copies a group into a block, if there is room for one."""
+        if _storages.is_dense(group):
+            part = _storages.stretch(group)
+            if (block := self.empty(torch.uint8, [part.stop - part.start])) is None:
+                return {}
+            block.copy_(_storages.whole(group[0].untyped_storage())[part])
+            return self.add(block.data_ptr(), group, skipped=part.start)
+        (tensor,) = group
+        values = _storages.without_repeats(tensor)
+        if (block := self.empty(values.dtype, [values.numel()])) is None:
+            return {}
+        # These strides keep a layout such as channels last, and close the gaps.
+        strides = torch.empty_like(values, device="meta").stride()
+        packed = block.as_strided(values.shape, strides).copy_(values).expand(tensor.shape)
+        return {id(tensor): self.add(block.data_ptr(), [packed])[id(packed)]}
+
+    def add(self, piece: int | torch.Tensor, tensors: _storages.Group, skipped: int = 0) -> dict[int, View]:
+        self.pieces.append(piece)
+        number = len(self.pieces) - 1
+        return {
+            id(t): (
+                number,
+                t.dtype,
+                int(t.storage_offset()) - skipped // t.itemsize,
+                tuple(t.shape),
+                t.stride(),
+            )
+            for t in tensors
+        }
+
+    def hand_over(self, address: int) -> Piece:
         block, reference = self.blocks[address]
         if (kept := reference()) is None:
             return block.hand_over()
@@ -113,60 +189,3 @@ class _Packer:
             return torch.from_numpy(kept.copy())
         np.asarray(copy)[:] = kept
         return copy.hand_over()
-
-
-def _is_plain(tensor: torch.Tensor) -> bool:
-    """Whether a tensor is only its bytes, its class and its attributes. Others take PyTorch's own route."""
-    return (
-        type(tensor).__reduce_ex__ is torch.Tensor.__reduce_ex__
-        and type(tensor).__torch_dispatch__ is torch.Tensor.__torch_dispatch__
-        and tensor.is_cpu
-        and tensor.layout == torch.strided
-        and not (tensor.is_nested or tensor.is_quantized or tensor.requires_grad)
-        and tensor.numel() > 0
-    )
-
-
-def _stack(samples: Any, *, collate_fn_map: Any = None) -> Any:
-    packer, first = getattr(_current, "packer", None), samples[0]
-    out = packer.empty(first.dtype, (len(samples), *first.shape)) if packer and _is_plain(first) else None
-    if out is None:
-        return collate_tensor_fn(samples, collate_fn_map=collate_fn_map)
-    return torch.stack(samples, out=out)
-
-
-class _Pickler(ForkingPickler):
-    def reducer_override(self, value: Any) -> Any:
-        if not isinstance(value, torch.Tensor) or not _is_plain(value):
-            return NotImplemented
-        if type(value) is torch.Tensor:
-            return _current.packer.reduce(value)
-        return _subclass, (value.as_subclass(torch.Tensor), type(value), torch._utils._get_obj_state(value))
-
-
-class _Parcel:
-    def __init__(self, *contents: Any) -> None:
-        self.contents = contents
-
-    def __reduce__(self) -> Any:
-        return _open, self.contents
-
-
-def _open(address: str, blocks: list[bytes | torch.Tensor], payload: bytes, refusal: str | None) -> Any:
-    receiver = _receivers[address]
-    receiver.refusal = receiver.refusal or refusal
-    redeem = receiver.consumer.redeem
-    tensors = [torch.from_numpy(np.asarray(redeem(b))) if isinstance(b, bytes) else b for b in blocks]
-    _current.storages = [tensor.untyped_storage() for tensor in tensors]
-    try:
-        return pickle.loads(payload)
-    finally:
-        _current.storages = None
-
-
-def _view(number: int, dtype: torch.dtype, offset: int, shape: Any, strides: Any) -> torch.Tensor:
-    return torch.empty(0, dtype=dtype, device="cpu").set_(_current.storages[number], offset, shape, strides)
-
-
-def _subclass(tensor: torch.Tensor, kind: type[torch.Tensor], state: Any) -> Any:
-    return torch._utils._set_obj_state(tensor.as_subclass(kind), state)

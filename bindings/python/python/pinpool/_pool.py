@@ -87,21 +87,39 @@ class Pool:
         return dict(json.loads(self._native.stats()))
 
 
-def note_use(array: NDArray[Any], stream: Any, device: int = 0) -> None:
+def note_use(array: Any, stream: Any, device: int = 0) -> None:
     """Keeps an array's block from being reused until all that is now queued on a stream has ended.
 
-    Call it after queuing a copy or a kernel that uses the array, or any view of it.
+    Call it after queuing a copy or a kernel that uses the array.
 
     Args:
-        stream: A stream of PyTorch's or CuPy's, or a bare handle.
-        device: The stream's GPU, if it is a bare handle or one of CuPy's default streams.
+        array: An array from a `Pool`, or any view of it: a NumPy array, a tensor or a `memoryview`.
+        stream: A stream of PyTorch's or CuPy's, any object with `__cuda_stream__`, or a bare handle.
+        device: The stream's GPU, if the stream does not say.
 
     Raises:
-        ValueError: The array is not from a `Pool`.
+        ValueError: The array is not from a pool, or the stream is not a CUDA stream of that GPU.
     """
-    if hasattr(stream, "cuda_stream"):
-        stream, device = stream.cuda_stream, stream.device_index
-    elif hasattr(stream, "ptr"):
-        stream, device = stream.ptr, stream.device_id if stream.device_id >= 0 else device
-    if array.size:
-        _native.note_use(array.ctypes.data, check_device(device), stream)
+    handle, device = _handle_and_device(stream, device)
+    if hasattr(array, "data_ptr"):
+        address, size = array.data_ptr(), array.numel()
+    else:
+        array = np.asarray(array)
+        address, size = array.ctypes.data, array.size
+    if size:
+        _native.note_use(address, check_device(device), handle)
+
+
+def _handle_and_device(stream: Any, device: int) -> tuple[int, int]:
+    torch = sys.modules.get("torch")
+    if torch and isinstance(stream, torch.Stream):
+        if stream.device.type != "cuda":
+            raise ValueError(f"{stream} is not a CUDA stream")
+        # Only this subclass has the handle in every version.
+        identity = {name: getattr(stream, name) for name in ("stream_id", "device_index", "device_type")}
+        return torch.cuda.Stream(**identity).cuda_stream, stream.device_index
+    if hasattr(stream, "device_id"):
+        return stream.ptr, stream.device_id if stream.device_id >= 0 else device
+    if hasattr(stream, "__cuda_stream__"):
+        return stream.__cuda_stream__()[1], device
+    return operator.index(stream), device

@@ -12,15 +12,15 @@ from pathlib import Path
 
 import torch
 
-from . import _native
+from . import _native, _virtuals
 
 SOURCE = Path(__file__).with_name("shim.cpp")
-# A later version may add calls that the shim would not answer.
-OLDEST, NEWEST = (2, 11), (2, 13)
+OLDEST = (2, 11)
 BUILD = """
 import sys
 from torch.utils.cpp_extension import load
-load("pinpool_shim", [sys.argv[1]], extra_cflags=["-O2"], build_directory=sys.argv[2], is_python_module=False)
+source, folder, *flags = sys.argv[1:]
+load("pinpool_shim", [source], extra_cflags=["-O2", *flags], build_directory=folder, is_python_module=False)
 """
 
 
@@ -32,10 +32,9 @@ def attach(allocates: bool) -> None:
 @functools.cache
 def _library() -> ctypes.CDLL:
     version = tuple(int(part) for part in torch.__version__.split(".")[:2])
-    if not OLDEST <= version <= NEWEST or torch.version.hip or sys.platform != "linux":
-        oldest, newest = (".".join(map(str, bound)) for bound in (OLDEST, NEWEST))
+    if version < OLDEST or torch.version.hip or sys.platform != "linux":
         raise RuntimeError(
-            f"pinpool works with PyTorch {oldest} to {newest} for CUDA on Linux, "
+            f"pinpool works with PyTorch {OLDEST[0]}.{OLDEST[1]} and later for CUDA on Linux, "
             f"and this is {torch.__version__} on {sys.platform}"
         )
     build = f"{torch.__version__} {torch.version.git_version} {torch.__file__} {os.uname().machine}"
@@ -51,6 +50,7 @@ def _library() -> ctypes.CDLL:
 
 
 def _compile(path: Path) -> None:
+    flags = _virtuals.flags(Path(torch.__file__).with_name("include"), SOURCE)
     # A virtual environment's ninja is found even if that environment is not active.
     search = os.pathsep.join([os.environ.get("PATH", os.defpath), str(Path(sys.executable).parent)])
     compiler = os.environ.get("CXX", "c++").split()[0]
@@ -63,7 +63,7 @@ def _compile(path: Path) -> None:
     # Each process builds in a folder of its own, so that many ranks need no lock. The builder starts the
     # CUDA driver when it is imported, so it runs in another process.
     with tempfile.TemporaryDirectory(dir=path.parent) as folder:
-        command = [sys.executable, "-c", BUILD, str(SOURCE), folder]
+        command = [sys.executable, "-c", BUILD, str(SOURCE), folder, *flags]
         environment = os.environ | {"PATH": search, "PYTHONPATH": os.pathsep.join(filter(None, sys.path))}
         built = subprocess.run(command, env=environment, cwd=folder, capture_output=True, text=True)
         if built.returncode != 0:

@@ -14,6 +14,18 @@ _lock = threading.RLock()
 _pool: _native.NativePool | None = None
 
 
+class _OutOfMemory(cupy.cuda.runtime.CUDARuntimeError, MemoryError):  # type: ignore[misc]
+    """CuPy copies from pageable memory instead, but only if it gets the runtime's own error."""
+
+    def __init__(self, text: str) -> None:
+        cuda_error_memory_allocation = 2
+        super().__init__(cuda_error_memory_allocation)
+        self.args = (text,)
+
+    def __reduce__(self) -> Any:
+        return type(self), self.args
+
+
 def install(
     limit: Size | None = None,
     *,
@@ -48,10 +60,14 @@ def trim() -> int:
 
 def _allocate(size: int) -> Any:
     global _pool
-    if _pool is None:
-        with _lock:
-            assert _installation.chosen
-            settings, device = _installation.chosen
-            _pool = _pool or _native.NativePool(settings, cupy.cuda.Device().id if device is None else device)
-    # CuPy keeps the block until its own copies from it have ended.
-    return cupy.cuda.PinnedMemoryPointer(_pool.allocate(size, None), 0)
+    try:
+        if _pool is None:
+            with _lock:
+                assert _installation.chosen
+                settings, device = _installation.chosen
+                device = cupy.cuda.Device().id if device is None else device
+                _pool = _pool or _native.NativePool(settings, device)
+        # CuPy keeps a block that it stages through until that copy has ended.
+        return cupy.cuda.PinnedMemoryPointer(_pool.allocate(size, None), 0)
+    except MemoryError as error:
+        raise _OutOfMemory(str(error)) from None

@@ -1,5 +1,8 @@
 // PyTorch's pinned allocator is a C++ class whose layout changes between versions. This file is that
 // class. It is compiled for the user's PyTorch, and passes each call on to src/allocator.rs.
+//
+// _shim.py defines HAS_name for each virtual method in that PyTorch's headers, and refuses a PyTorch
+// that has one which is not overridden here.
 
 #include <ATen/core/CachingHostAllocator.h>
 #include <ATen/detail/CUDAHooksInterface.h>
@@ -7,8 +10,8 @@
 #include <pthread.h>
 
 #include <atomic>
-#include <map>
 #include <mutex>
+#include <set>
 
 namespace {
 
@@ -19,12 +22,9 @@ struct Figures {
 struct Hooks {
   const char* (*allocate)(size_t bytes, size_t device, void** block);
   size_t (*free)(void* block);
-  bool (*record)(void* pointer, size_t device, void* stream, uint64_t graph);
+  bool (*record)(void* pointer, size_t device, void* stream);
   const char* (*empty_cache)();
   void (*figures)(Figures*);
-  void (*begin_capture)(uint64_t graph);
-  void (*end_capture)();
-  void (*release_graph)(uint64_t graph);
 };
 
 // A device that the program uses already, so that pinning opens no context on another.
@@ -37,8 +37,6 @@ size_t device_in_use() {
   return current;
 }
 
-uint64_t number_of(c10::MempoolId_t id) { return id.first << 32 | id.second; }
-
 void move_to(at::Stat& stat, int64_t now) {
   now >= stat.current ? stat.increase(now - stat.current) : stat.decrease(stat.current - now);
 }
@@ -47,14 +45,20 @@ void add(at::Stat& sum, const at::Stat& more) {
   sum = {sum.current + more.current, sum.peak + more.peak, sum.allocated + more.allocated, sum.freed + more.freed};
 }
 
+// A build of PyTorch without CUDA has no allocator of its own, and gets the base class's answer.
+#define PASS_ON(method, ...) (stock ? stock->method(__VA_ARGS__) : HostAllocator::method(__VA_ARGS__))
+
+// How many of PyTorch's host memory pools this thread is inside.
+thread_local int open_pools = 0;
+
 // PyTorch's own allocator keeps the tensors that were pinned before, so it hears of every call too.
 struct Allocator final : at::HostAllocator {
   const Hooks* hooks = nullptr;
   at::HostAllocator* stock = nullptr;
-  std::atomic<bool> allocates{false}, is_capturing{false};
+  std::atomic<bool> allocates{false}, is_capturing{false}, keeps_history{false};
   // It guards the rest.
   std::mutex mutex;
-  std::map<c10::MempoolId_t, std::function<bool(c10::Stream)>> captures;
+  std::set<c10::MempoolId_t> captures;
   at::HostStats stats;
   Figures last{};
 
@@ -65,7 +69,8 @@ struct Allocator final : at::HostAllocator {
   }
 
   at::DataPtr allocate(size_t bytes) override {
-    if (!allocates) return stock->allocate(bytes);
+    // Only PyTorch's own blocks can belong to one of its pools, or show in its history.
+    if (stock && (!allocates || open_pools > 0 || keeps_history)) return stock->allocate(bytes);
     void* block = nullptr;
     if (bytes > 0) {
       static const size_t device = device_in_use();
@@ -82,8 +87,7 @@ struct Allocator final : at::HostAllocator {
     // A captured kernel may use the block in place, and then nothing else records it.
     if (is_capturing) {
       const auto* cuda = c10::impl::getDeviceGuardImpl(at::kCUDA);
-      const auto stream = cuda->getStream(cuda->getDevice());
-      if (graph_of(stream)) record_event(block, block, stream);
+      record_event(block, block, cuda->getStream(cuda->getDevice()));
     }
     return data;
   }
@@ -99,38 +103,31 @@ struct Allocator final : at::HostAllocator {
 
   c10::DeleterFnPtr raw_deleter() const override { return allocates ? &release : stock->raw_deleter(); }
 
+  bool is_simple_data_ptr(const at::DataPtr& data) const override { return PASS_ON(is_simple_data_ptr, data); }
+
   void copy_data(void* to, const void* from, size_t bytes) const override { default_copy_data(to, from, bytes); }
 
   bool record_event(void* pointer, void* context, c10::Stream stream) override {
-    if (hooks->record(pointer, stream.device_index(), stream.native_handle(), graph_of(stream))) return true;
+    if (hooks->record(pointer, stream.device_index(), stream.native_handle())) return true;
     return stock && stock->record_event(pointer, context, stream);
   }
 
-  uint64_t graph_of(c10::Stream stream) {
-    if (!is_capturing) return 0;
-    std::lock_guard<std::mutex> lock(mutex);
-    for (const auto& [id, captures_stream] : captures)
-      if (captures_stream(stream)) return number_of(id);
-    return 0;
-  }
-
   void begin_allocate_to_pool(c10::MempoolId_t id, std::function<bool(c10::Stream)> filter) override {
-    if (stock) stock->begin_allocate_to_pool(id, filter);
+    if (stock) stock->begin_allocate_to_pool(id, std::move(filter));
     std::lock_guard<std::mutex> lock(mutex);
-    if (captures.emplace(id, std::move(filter)).second) hooks->begin_capture(number_of(id));
+    captures.insert(id);
     is_capturing = true;
   }
 
   void end_allocate_to_pool(c10::MempoolId_t id) override {
     if (stock) stock->end_allocate_to_pool(id);
     std::lock_guard<std::mutex> lock(mutex);
-    if (captures.erase(id)) hooks->end_capture();
+    captures.erase(id);
     is_capturing = !captures.empty();
   }
 
   void release_pool(c10::MempoolId_t id) override {
     if (stock) stock->release_pool(id);
-    hooks->release_graph(number_of(id));
   }
 
   void empty_cache() override {
@@ -178,6 +175,43 @@ struct Allocator final : at::HostAllocator {
     for (auto field : FIELDS) (stats.*field).reset_peak();
   }
 
+#ifdef HAS_record_history
+  void record_history(bool enabled, c10::CachingDeviceAllocator::CreateContextFn context, size_t most,
+                      c10::CachingDeviceAllocator::RecordContext when, bool clear) override {
+    PASS_ON(record_history, enabled, context, most, when, clear);
+    keeps_history = is_history_enabled();
+  }
+  bool is_history_enabled() const override { return PASS_ON(is_history_enabled); }
+  std::vector<at::HostSegmentInfo> get_segments() override { return PASS_ON(get_segments); }
+  std::vector<c10::CachingDeviceAllocator::TraceEntry> get_traces() override { return PASS_ON(get_traces); }
+#endif
+#ifdef HAS_record_external_register
+  void record_external_register(void* at, size_t bytes) override { PASS_ON(record_external_register, at, bytes); }
+  void record_external_unregister(void* at) override { PASS_ON(record_external_unregister, at); }
+#endif
+#ifdef HAS_create_pool
+  void create_pool(c10::MempoolId_t id) override { PASS_ON(create_pool, id); }
+  void begin_allocate_current_thread_to_pool(c10::MempoolId_t id) override {
+    PASS_ON(begin_allocate_current_thread_to_pool, id);
+    open_pools++;
+  }
+  void end_allocate_current_thread_to_pool(c10::MempoolId_t id) override {
+    PASS_ON(end_allocate_current_thread_to_pool, id);
+    // The thread may have entered the pool before this class took over.
+    if (open_pools > 0) open_pools--;
+  }
+  int get_pool_use_count(c10::MempoolId_t id) override { return PASS_ON(get_pool_use_count, id); }
+#endif
+#ifdef HAS_retain_pool
+  bool retain_pool(c10::MempoolId_t id) override { return PASS_ON(retain_pool, id); }
+  bool is_host_mem_pool(c10::MempoolId_t id) override { return PASS_ON(is_host_mem_pool, id); }
+#endif
+#ifdef HAS_allocation_stream_info
+  std::optional<c10::AllocationStreamInfo> allocation_stream_info(const void* at) const override {
+    return PASS_ON(allocation_stream_info, at);
+  }
+#endif
+
   static constexpr at::Stat at::HostStats::*FIELDS[] = {
       &at::HostStats::active_requests, &at::HostStats::active_bytes, &at::HostStats::allocations,
       &at::HostStats::allocated_bytes};
@@ -193,6 +227,9 @@ extern "C" __attribute__((visibility("default"))) void pinpool_attach(const void
   self.hooks = static_cast<const Hooks*>(hooks);
   // A build of PyTorch without CUDA has none, and never pins.
   self.stock = at::detail::getCUDAHooks().isBuilt() ? at::getHostAllocator(at::kCUDA) : nullptr;
+#ifdef HAS_record_history
+  self.keeps_history = self.is_history_enabled();
+#endif
   auto unlock = [] { Allocator::get().mutex.unlock(); };
   pthread_atfork([] { Allocator::get().mutex.lock(); }, unlock, unlock);
   at::setHostAllocator(at::kCUDA, &self, 1);

@@ -1,0 +1,93 @@
+"""The main process's end of a loader, which owns the memory and turns parcels back into batches."""
+
+import pickle
+import sys
+import threading
+import weakref
+from typing import Any
+
+import numpy as np
+import torch
+
+from . import _native, _shim
+
+_receivers: "weakref.WeakValueDictionary[str, Receiver]" = weakref.WeakValueDictionary()
+# The `tensors` of the parcel that this thread is opening.
+_opening = threading.local()
+
+# A tensor's piece by number, and its type, offset, shape and strides there.
+View = tuple[int, torch.dtype, int, tuple[int, ...], tuple[int, ...]]
+# A block's token, or bytes that take PyTorch's own route.
+Piece = bytes | torch.Tensor
+
+
+def gpu_in_use() -> int | None:
+    """A GPU on which the program has a context already, so that pinning changes nothing else."""
+    if not torch.cuda.is_initialized():
+        return None
+    devices = torch.cuda.current_device(), *range(torch.cuda.device_count())
+    return next(filter(torch._C._cuda_hasPrimaryContext, devices), None)
+
+
+class Receiver:
+    """Its memory starts unpinned, since a worker that is forked after CUDA has started cannot use CUDA."""
+
+    def __init__(self, settings: str, pins: bool | None) -> None:
+        if sys.platform != "linux":
+            raise RuntimeError("sharing pinned memory needs Linux")
+        if pins and torch.cuda.is_available():
+            # Compiling the shim must not count against the loader's timeout.
+            _shim.attach(allocates=False)
+        self.consumer = _native.Consumer(settings)
+        self.awaits_gpu = pins is not False
+        # Why a tensor first took PyTorch's own route, and whether the user has been told.
+        self.refusal: str | None = None
+        self.has_warned = False
+        _receivers[self.consumer.address] = self
+
+    def pin_if_gpu_in_use(self) -> None:
+        if self.awaits_gpu and (device := gpu_in_use()) is not None:
+            self.awaits_gpu = False
+            try:
+                # PyTorch must report its copies before any of them can outlast its call.
+                _shim.attach(allocates=False)
+                self.consumer.pin(device)
+            except (MemoryError, RuntimeError) as error:
+                self.refusal = self.refusal or f"their memory cannot be pinned: {error}"
+
+
+def tensor_over(block: Any) -> torch.Tensor:
+    """The bytes of a block, which stays for as long as the tensor's storage does.
+
+    PyTorch moves a storage's bytes when it first shares them with another process. A NumPy view keeps only
+    the storage, and goes on reading the old place.
+    """
+    tensor = torch.from_numpy(np.asarray(block))
+    tensor.untyped_storage()._pinpool_block = block  # type: ignore[attr-defined]
+    return tensor
+
+
+def open_parcel(
+    address: str, pieces: list[Piece], views: list[View], batch: bytes, refusal: str | None
+) -> Any:
+    receiver = _receivers[address]
+    receiver.refusal = receiver.refusal or refusal
+    receiver.pin_if_gpu_in_use()
+    redeem = receiver.consumer.redeem
+    storages = [(tensor_over(redeem(p)) if isinstance(p, bytes) else p).untyped_storage() for p in pieces]
+    _opening.tensors = [
+        torch.empty(0, dtype=dtype, device="cpu").set_(storages[piece], offset, shape, strides)
+        for piece, dtype, offset, shape, strides in views
+    ]
+    try:
+        return pickle.loads(batch)
+    finally:
+        _opening.tensors = None
+
+
+def tensor_numbered(number: int) -> Any:
+    return _opening.tensors[number]
+
+
+def subclass(tensor: torch.Tensor, kind: type[torch.Tensor], state: Any) -> Any:
+    return torch._utils._set_obj_state(tensor.as_subclass(kind), state)
