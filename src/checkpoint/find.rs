@@ -1,114 +1,223 @@
 //! From the path that a user gives to the files of a checkpoint.
+//!
+//! In a folder the choice is that of transformers and diffusers. They look for fixed names and ignore
+//! the rest, so they can load what an earlier save left behind. Here that is an error.
 
 use std::{
     collections::{BTreeMap, BTreeSet},
-    fs, io,
+    io,
     path::{Path, PathBuf},
 };
 
-use super::{cannot_load, malformed};
-use crate::Result;
+use serde::Deserialize;
 
-const USUAL_INDEX: &str = "model.safetensors.index.json";
+use super::{
+    cannot_load,
+    index::{self, Files, Index},
+    json, malformed, missing_shard,
+    names::{self, BARE_INDEX, Family, base},
+};
+use crate::{Error, Result};
 
-pub(super) struct Shards {
-    pub(super) paths: Vec<PathBuf>,
-    /// If there is an index, the position in `paths` that it gives for each tensor.
-    pub(super) homes: BTreeMap<String, usize>,
+/// The families that transformers and diffusers load when they are asked for no variant.
+const USUAL: [&str; 2] = ["model", "diffusion_pytorch_model"];
+
+pub(super) fn files(path: &Path) -> Result<Files> {
+    if !path.is_dir() {
+        return file_or_index(path);
+    }
+    let config = path.join("config.json");
+    if let Some(named) = named_by(&config).map_err(|cause| cannot_load(&config, cause))? {
+        return file_or_index(&named);
+    }
+    let families = names::families(path).map_err(|cause| cannot_load(path, cause))?;
+    let mut folder = Folder { path, families: &families, passed_over: None };
+    if let Some(files) = folder.usual()? {
+        return Ok(files);
+    }
+    folder.other_index()?.map_or_else(|| folder.without_index(), Ok)
 }
 
-pub(super) fn shards(path: &Path) -> Result<Shards> {
-    let is_index = path.extension().is_some_and(|ending| ending.eq_ignore_ascii_case("json"));
-    let failed = |cause| cannot_load(path, cause);
-    if path.is_dir() {
-        let names = visible_names(path).map_err(failed)?;
-        match index_among(&names).map_err(failed)? {
-            Some(index) => shards(&path.join(index)),
-            None => without_index(path, &names).map_err(failed),
+fn file_or_index(path: &Path) -> Result<Files> {
+    match path.extension().is_some_and(|ending| ending.eq_ignore_ascii_case("json")) {
+        true => Index::read(path)?.whole(),
+        false => Ok(Files::without_index(vec![path.into()])),
+    }
+}
+
+/// The file that a model's configuration tells transformers to load, if it names one.
+fn named_by(config: &Path) -> io::Result<Option<PathBuf>> {
+    #[derive(Deserialize)]
+    struct Config {
+        transformers_weights: Option<String>,
+    }
+    // Few have the key, and the others need not be readable or valid: Python writes `Infinity`.
+    let text = json::read(config).unwrap_or_default();
+    if !str::from_utf8(&text).is_ok_and(|text| text.contains("\"transformers_weights\"")) {
+        return Ok(None);
+    }
+    let Config { transformers_weights } = json::object(&text).map_err(|error| {
+        malformed(format_args!("its `transformers_weights` cannot be read: {error}"))
+    })?;
+    transformers_weights.map(|name| index::beside(config, &name)).transpose()
+}
+
+/// For bases that are known to be checkpoints of their own, the order of preference. `consolidated`
+/// is the same model in Mistral's layout, and an adapter is not the model at all.
+fn rank(family: &str) -> Option<usize> {
+    match base(family) {
+        base if USUAL.contains(&base) => Some(0),
+        "consolidated" => Some(1),
+        "adapter_model" => Some(2),
+        _ => None,
+    }
+}
+
+struct Folder<'a> {
+    path: &'a Path,
+    families: &'a BTreeMap<String, Family>,
+    /// The first index that was found to have none of its shards, and its family.
+    passed_over: Option<(&'a str, Index)>,
+}
+
+/// The files of one family, and the name of the single file or the index that stands for them.
+type Choice<'a> = (&'a str, Files);
+
+impl<'a> Folder<'a> {
+    /// What transformers or diffusers would load, if either would find anything.
+    fn usual(&mut self) -> Result<Option<Files>> {
+        let Some((name, files)) = self.one_of(|family, _| USUAL.contains(&family))? else {
+            return Ok(None);
+        };
+        if files.homes.is_empty() {
+            if let Ok(index) = Index::read(&self.path.join(BARE_INDEX))
+                && index.has_shards()
+                && index.files.paths != files.paths
+            {
+                return Err(self.stale(name, BARE_INDEX));
+            }
+            let unknown = self.families.iter().filter(|(family, _)| rank(family).is_none());
+            let left_out = Vec::from_iter(unknown.flat_map(|(_, family)| family.files()));
+            if !left_out.is_empty() {
+                tracing::warn!(folder = ?self.path, ?left_out, "only {name} is loaded");
+            }
         }
-    } else if is_index {
-        from_index(path).map_err(failed)
-    } else {
-        Ok(Shards { paths: vec![path.into()], homes: BTreeMap::new() })
+        Ok(Some(files))
     }
-}
 
-/// Hidden files are left out, such as the `._model.safetensors` that macOS adds to a copy.
-fn visible_names(folder: &Path) -> io::Result<BTreeSet<String>> {
-    let names =
-        fs::read_dir(folder)?.map(|entry| Ok(entry?.file_name().to_string_lossy().into_owned()));
-    names
-        .filter(|name: &io::Result<String>| !name.as_ref().is_ok_and(|name| name.starts_with('.')))
-        .collect()
-}
-
-fn index_among(names: &BTreeSet<String>) -> io::Result<Option<&str>> {
-    let is_index = |name: &&str| name.ends_with(".safetensors.index.json") || *name == "index.json";
-    match Vec::from_iter(names.iter().map(String::as_str).filter(is_index))[..] {
-        [] => Ok(None),
-        [only] => Ok(Some(only)),
-        _ if names.contains(USUAL_INDEX) => Ok(Some(USUAL_INDEX)),
-        ref several => Err(malformed(format!("it has the indexes {several:?}; name one of them"))),
-    }
-}
-
-fn without_index(folder: &Path, names: &BTreeSet<String>) -> io::Result<Shards> {
-    let stems =
-        BTreeSet::from_iter(names.iter().filter_map(|name| name.strip_suffix(".safetensors")));
-    if stems.is_empty() {
-        return Err(io::Error::new(io::ErrorKind::NotFound, "the folder has no .safetensors file"));
-    }
-    if let Some(missing) = stems.iter().find_map(|stem| missing_sibling(stem, &stems)) {
-        return Err(missing_shard(&format!("{missing}.safetensors")));
-    }
-    let paths = stems.iter().map(|stem| folder.join(format!("{stem}.safetensors"))).collect();
-    Ok(Shards { paths, homes: BTreeMap::new() })
-}
-
-/// For a name such as `model-00002-of-00003`, the first of its series that is not there.
-fn missing_sibling(stem: &str, stems: &BTreeSet<&str>) -> Option<String> {
-    let (front, count) = stem.rsplit_once("-of-")?;
-    let (series, number) = front.rsplit_once('-')?;
-    let width = number.parse::<u32>().ok().map(|_| number.len())?;
-    let name = |number: u32| format!("{series}-{number:0width$}-of-{count}");
-    // Some series count from zero, and some of those end at the count itself.
-    let count: u32 = count.parse().ok()?;
-    let last = if stems.contains(&*name(0)) { count.saturating_sub(1) } else { count };
-    (1..=last).map(name).find(|name| !stems.contains(&**name))
-}
-
-fn from_index(path: &Path) -> io::Result<Shards> {
-    let not_an_index = |problem: &dyn std::fmt::Display| {
-        malformed(format!(
-            "it is not an index of shards, which is JSON in UTF-8 with a `weight_map`: {problem}"
-        ))
-    };
-    let bytes = fs::read(path)?;
-    let text = bytes.strip_prefix("\u{FEFF}".as_bytes()).unwrap_or(&bytes);
-    let mut index: BTreeMap<String, serde_json::Value> =
-        serde_json::from_slice(text).map_err(|error| not_an_index(&error))?;
-    let map = index.remove("weight_map").ok_or_else(|| not_an_index(&"it has none"))?;
-    let map: BTreeMap<String, String> =
-        serde_json::from_value(map).map_err(|error| not_an_index(&error))?;
-
-    let names = Vec::from_iter(BTreeSet::from_iter(map.values().cloned()));
-    let locate = |name: &String| {
-        // Only the text is judged, since Hugging Face's cache links every file to another folder.
-        if name.starts_with(['/', '\\'])
-            || name.contains(':')
-            || name.split(['/', '\\']).any(|part| part == "..")
-        {
-            return Err(malformed(format!("the shard {name:?} is outside the index's folder")));
+    /// What the folder's one index of any other name stands for.
+    fn other_index(&mut self) -> Result<Option<Files>> {
+        let is_other =
+            |name: &str, family: &Family| !USUAL.contains(&name) && !family.indexes.is_empty();
+        let Some((name, files)) = self.one_of(is_other)? else { return Ok(None) };
+        if name != BARE_INDEX {
+            self.check_stand_ins([name])?;
         }
-        let shard = path.with_file_name(name);
-        if shard.try_exists()? { Ok(shard) } else { Err(missing_shard(name)) }
-    };
-    let paths = names.iter().map(locate).collect::<io::Result<_>>()?;
-    let home =
-        |(tensor, shard): (String, String)| (tensor, names.partition_point(|name| *name < shard));
-    Ok(Shards { paths, homes: map.into_iter().map(home).collect() })
-}
+        // Another variant of the model has as good a claim, though it has no index.
+        let chosen = BTreeSet::from_iter(&files.paths);
+        let variants = self
+            .families
+            .iter()
+            .filter(|(variant, family)| rank(variant) == Some(0) && !family.indexes.contains(name));
+        let mut rivals = variants.flat_map(|(_, family)| family.files());
+        match rivals.find(|rival| !chosen.contains(&self.path.join(rival))) {
+            Some(rival) => Err(self.ambiguous(name, rival)),
+            None => Ok(Some(files)),
+        }
+    }
 
-fn missing_shard(name: &str) -> io::Error {
-    io::Error::new(io::ErrorKind::NotFound, format!("the shard {name:?} is missing; download it"))
+    /// All the files together, except those that are known to be another checkpoint.
+    fn without_index(mut self) -> Result<Files> {
+        let present = self.families.iter().filter(|(_, family)| family.files().next().is_some());
+        let best = present.clone().filter_map(|(name, _)| rank(name)).min();
+        let chosen = present.filter(|(name, _)| rank(name).is_none() || rank(name) == best);
+        let names = BTreeSet::from_iter(chosen.clone().flat_map(|(_, family)| family.files()));
+
+        for (_, family) in chosen.clone().filter(|(name, _)| rank(name).is_some()) {
+            if let Some((single, shard)) = family.single.as_ref().zip(family.shards.first()) {
+                return Err(self.stale(single, shard));
+            }
+        }
+        let [first, second] = USUAL.map(|usual| {
+            let (_, family) = chosen.clone().find(|(name, _)| base(name) == usual)?;
+            family.files().next()
+        });
+        if let Some((first, second)) = first.zip(second) {
+            return Err(self.ambiguous(first, second));
+        }
+        self.check_stand_ins(chosen.map(|(name, _)| &**name))?;
+        if names.is_empty() {
+            let cause =
+                io::Error::new(io::ErrorKind::NotFound, "the folder has no .safetensors file");
+            return Err(cannot_load(self.path, cause));
+        }
+        match names::first_gap(names.iter().copied()) {
+            Some(name) => Err(cannot_load(self.path, missing_shard(&name))),
+            None => {
+                Ok(Files::without_index(names.iter().map(|name| self.path.join(name)).collect()))
+            }
+        }
+    }
+
+    /// Only the model in another form can stand in for an index that was passed over. If these families
+    /// are anything else, or there are none, the error is that its shards are missing.
+    fn check_stand_ins<'b>(&mut self, families: impl IntoIterator<Item = &'b str>) -> Result<()> {
+        let Some((absent, index)) = self.passed_over.take() else { return Ok(()) };
+        let is_model = |name: &str| matches!(rank(name), Some(0 | 1)) || base(name) == base(absent);
+        let mut families = families.into_iter().peekable();
+        if families.peek().is_some() && families.all(is_model) {
+            Ok(())
+        } else {
+            index.whole().map(drop)
+        }
+    }
+
+    /// The files of whichever of the wanted families has any. It is an error if two have.
+    fn one_of(&mut self, wanted: impl Fn(&str, &Family) -> bool) -> Result<Option<Choice<'a>>> {
+        let mut found: Option<Choice<'a>> = None;
+        for (name, family) in self.families.iter().filter(|(name, family)| wanted(name, family)) {
+            match (&found, self.choose_within(name, family)?) {
+                (Some((first, _)), Some((second, _))) => return Err(self.ambiguous(first, second)),
+                (_, choice) => found = found.or(choice),
+            }
+        }
+        Ok(found)
+    }
+
+    /// A family's single file, or else the shards of its index.
+    fn choose_within(&mut self, name: &'a str, family: &'a Family) -> Result<Option<Choice<'a>>> {
+        let mut indexed: Option<(&str, Index)> = None;
+        for file in &family.indexes {
+            let index = Index::read(&self.path.join(file))?;
+            match &indexed {
+                _ if !index.has_shards() => _ = self.passed_over.get_or_insert((name, index)),
+                Some((other, first)) if first.files.paths != index.files.paths => {
+                    return Err(self.stale(other, file));
+                }
+                _ => indexed = Some((file, index)),
+            }
+        }
+        let Some(single) = &family.single else {
+            return indexed.map(|(file, index)| Ok((file, index.whole()?))).transpose();
+        };
+        let paths = vec![self.path.join(single)];
+        match (indexed, family.shards.first()) {
+            (Some((file, index)), _) if index.files.paths != paths => Err(self.stale(single, file)),
+            (None, Some(shard)) => Err(self.stale(single, shard)),
+            _ => Ok(Some((single, Files::without_index(paths)))),
+        }
+    }
+
+    fn stale(&self, first: &str, second: &str) -> Error {
+        let problem = format_args!(
+            "it has both {first:?} and {second:?}, and either may be left from an older save; \
+             remove the older files, or name the file or the index to load"
+        );
+        cannot_load(self.path, malformed(problem))
+    }
+
+    fn ambiguous(&self, first: &str, second: &str) -> Error {
+        let problem = format_args!("it has both {first:?} and {second:?}; name one of them");
+        cannot_load(self.path, malformed(problem))
+    }
 }

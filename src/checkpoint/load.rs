@@ -3,17 +3,21 @@
 use std::{
     collections::{BTreeMap, HashMap},
     fmt,
-    fs::File,
     ops::Range,
-    path::{Path, PathBuf},
+    path::Path,
     sync::Arc,
 };
 
 use bytemuck::Pod;
 use cudarc::driver::{CudaSlice, CudaStream, DevicePtrMut, DeviceRepr};
 
-use super::{Dtype, cannot_load, find, header, malformed};
-use crate::{DeviceLease, DevicePool, Error, Pool, Result, device, open_direct, staging::Named};
+use super::{
+    Dtype, cannot_load, find,
+    header::{Entry, Metadata, Shape},
+    malformed,
+    shard::{FEW_FILES, Shard},
+};
+use crate::{DeviceLease, DevicePool, Error, Pool, Result, device, staging::Named};
 
 /// A tensor that owns its device memory, which is aligned to 256 bytes.
 ///
@@ -64,7 +68,7 @@ impl Tensor<CudaSlice<u8>> {
 /// # Ok::<(), pinpool::Error>(())
 /// ```
 pub struct Checkpoint {
-    files: Vec<(File, PathBuf)>,
+    shards: Vec<Shard>,
     tensors: BTreeMap<String, Tensor<Place>>,
     metadata: Option<HashMap<String, String>>,
 }
@@ -76,31 +80,47 @@ struct Place {
 
 impl Checkpoint {
     /// Reads the headers of a safetensors file, of the shards that an `index.json` names, or of a
-    /// folder. A folder stands for its index, or if it has none, for all its `.safetensors` files.
+    /// folder.
+    ///
+    /// A folder stands for what transformers or diffusers would load from it: `model.safetensors` or
+    /// `diffusion_pytorch_model.safetensors`, or the shards of its index. A folder with neither stands
+    /// for its one index, or if it has none, for all its `.safetensors` files. Where the choice could
+    /// be stale or partial, it is an error. `docs/loading.md` has the rules, and the limits on size.
     ///
     /// # Errors
     ///
     /// [`Error::Checkpoint`], which names the file and what is wrong with it.
     pub fn open(path: impl AsRef<Path>) -> Result<Checkpoint> {
-        let find::Shards { paths, homes } = find::shards(path.as_ref())?;
-        let (mut files, mut tensors, mut metadata) =
+        Checkpoint::read(path.as_ref(), false)
+    }
+
+    /// As [`open`](Self::open), but tensors are read past the page cache: see
+    /// [`open_direct`](crate::open_direct).
+    pub fn open_direct(path: impl AsRef<Path>) -> Result<Checkpoint> {
+        Checkpoint::read(path.as_ref(), true)
+    }
+
+    fn read(path: &Path, is_direct: bool) -> Result<Checkpoint> {
+        let files = find::files(path)?;
+        let (mut shards, mut tensors, mut metadata) =
             (Vec::new(), Vec::new(), None::<HashMap<_, _>>);
+        let paths = &files.paths;
         for (position, path) in paths.iter().enumerate() {
-            let (file, header, start) =
-                header::read(path).map_err(|cause| cannot_load(path, cause))?;
-            let is_at_home =
-                |(name, _): &(String, _)| homes.get(name).is_none_or(|&home| home == position);
-            tensors.extend(header.tensors().into_iter().filter(is_at_home).map(|(name, info)| {
-                let bytes = start + info.data_offsets.0 as u64..start + info.data_offsets.1 as u64;
-                let data = Place { file: position, bytes };
-                (name, Tensor { dtype: info.dtype, shape: info.shape.clone(), data })
-            }));
-            header
-                .metadata()
-                .iter()
-                .for_each(|more| metadata.get_or_insert_default().extend(more.clone()));
-            files.push((file, path.clone()));
+            let (shard, header) = Shard::open(path, position, is_direct)?;
+            for (name, Entry { dtype, shape: Shape(shape), data_offsets }) in header.tensors {
+                if files.home_of(&name).is_none_or(|home| home == position) {
+                    let bytes = header.start + data_offsets.0..header.start + data_offsets.1;
+                    let data = Place { file: position, bytes };
+                    tensors.push((name, Tensor { dtype, shape, data }));
+                }
+            }
+            if let Some(Metadata(more)) = header.metadata {
+                metadata.get_or_insert_default().extend(more);
+            }
+            shards.push(shard);
         }
+        // If the earlier shards are still in place, all were there together when the last was opened.
+        shards.iter().rev().skip(1).try_for_each(Shard::check_path)?;
         tensors.sort_unstable_by(|(first, _), (second, _)| first.cmp(second));
         if let Some([(name, first), (_, second)]) =
             tensors.array_windows().find(|[a, b]| a.0 == b.0)
@@ -111,20 +131,13 @@ impl Checkpoint {
             return Err(cannot_load(&paths[second.data.file], malformed(problem)));
         }
         let tensors = BTreeMap::from_iter(tensors);
-        if let Some((name, &home)) = homes.iter().find(|(name, _)| !tensors.contains_key(*name)) {
+        if let Some((name, home)) =
+            files.homes.iter().find(|(name, _)| !tensors.contains_key(&**name))
+        {
             let problem = format!("it lacks the tensor {name:?}, which the index says it has");
-            return Err(cannot_load(&paths[home], malformed(problem)));
+            return Err(cannot_load(&paths[*home], malformed(problem)));
         }
-        Ok(Checkpoint { files, tensors, metadata })
-    }
-
-    /// As [`open`](Self::open), but tensors are read past the page cache: see [`open_direct`].
-    pub fn open_direct(path: impl AsRef<Path>) -> Result<Checkpoint> {
-        let mut all = Checkpoint::open(path)?;
-        for (file, path) in &mut all.files {
-            *file = open_direct(&*path).map_err(|cause| cannot_load(path, cause))?;
-        }
-        Ok(all)
+        Ok(Checkpoint { shards, tensors, metadata })
     }
 
     /// The name, type and shape of each tensor that would be loaded, in order of name.
@@ -139,7 +152,7 @@ impl Checkpoint {
 
     /// The files that the checkpoint is made of.
     pub fn files(&self) -> impl ExactSizeIterator<Item = &Path> {
-        self.files.iter().map(|(_, path)| &**path)
+        self.shards.iter().map(|shard| &*shard.path)
     }
 
     /// The free-form text in the files' headers, such as `"format": "pt"`.
@@ -184,7 +197,8 @@ impl Checkpoint {
     ///
     /// # Errors
     ///
-    /// Want of device memory, or [`Error::File`]. What was loaded is then given back.
+    /// Want of device memory, [`Error::File`], or [`Error::Checkpoint`] if a file has changed since
+    /// its header was read. What was loaded is then given back.
     pub fn load(
         &self,
         pool: &Pool,
@@ -218,24 +232,41 @@ impl Checkpoint {
         let mut turns =
             Vec::from_iter(self.tensors.values().map(|tensor| &tensor.data).zip(&mut buffers));
         turns.sort_unstable_by_key(|(place, _)| (place.file, place.bytes.start));
-        let ranges = turns.into_iter().map(|(place, buffer)| {
-            let (file, path) = &self.files[place.file];
-            Ok((
-                Named { file, path: Some(path) },
-                place.bytes.clone(),
-                buffer.insert(allocate(place.len())?),
-            ))
-        });
-        let mut done = 0;
-        pool.upload_each(ranges, self.bytes(), stream, |bytes| {
-            done += bytes;
-            progress(done);
-        })?;
+        let (groups, mut done) = (self.groups(), 0);
+        for turns in turns.chunk_by_mut(|(a, _), (b, _)| groups[a.file] == groups[b.file]) {
+            let mut files = BTreeMap::new();
+            for of_one_file in turns.chunk_by(|(a, _), (b, _)| a.file == b.file) {
+                let position = of_one_file[0].0.file;
+                files.insert(position, self.shards[position].file()?);
+            }
+            let total = turns.iter().map(|(place, _)| place.len()).sum();
+            let ranges = turns.iter_mut().map(|(place, buffer)| {
+                let path = Some(&*self.shards[place.file].path);
+                let file = Named { file: &files[&place.file], path };
+                Ok((file, place.bytes.clone(), buffer.insert(allocate(place.len())?)))
+            });
+            pool.upload_each(ranges, total, stream, |bytes| {
+                done += bytes;
+                progress(done);
+            })?;
+            files.iter().try_for_each(|(&position, file)| self.shards[position].check(file))?;
+        }
         let tensors = self.tensors.iter().zip(buffers).map(|((name, tensor), data)| {
             let data = data.expect("every tensor had its turn");
             (name.clone(), Tensor { dtype: tensor.dtype, shape: tensor.shape.clone(), data })
         });
         Ok(tensors.collect())
+    }
+
+    /// For each shard, the number of the group that it is loaded with. A group has only a few that
+    /// must be opened again, so if all were kept open there is one group.
+    fn groups(&self) -> Vec<usize> {
+        let mut closed = 0;
+        let group = |shard: &Shard| {
+            closed += usize::from(!shard.is_kept_open());
+            closed / FEW_FILES
+        };
+        self.shards.iter().map(group).collect()
     }
 }
 

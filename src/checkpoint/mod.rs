@@ -20,10 +20,19 @@
 
 mod find;
 mod header;
+mod index;
+mod json;
 mod load;
+mod names;
+mod replace;
 mod save;
+mod shard;
 
-use std::{io, path::Path};
+use std::{
+    fmt,
+    io::{self, Write},
+    path::Path,
+};
 
 pub use load::{Checkpoint, Tensor};
 pub use safetensors::Dtype;
@@ -35,6 +44,14 @@ fn cannot_load(path: &Path, cause: io::Error) -> Error {
     Error::Checkpoint { action: "load", path: path.into(), cause }
 }
 
-fn malformed(problem: impl Into<String>) -> io::Error {
-    io::Error::new(io::ErrorKind::InvalidData, problem.into())
+/// The message is cut short if need be, since it may quote a name or a value of any length.
+fn malformed(problem: impl fmt::Display) -> io::Error {
+    let mut text = io::Cursor::new([0; 2000]);
+    let ending = if write!(text, "{problem}").is_ok() { "" } else { "..." };
+    let text = String::from_utf8_lossy(&text.get_ref()[..text.position() as usize]);
+    io::Error::new(io::ErrorKind::InvalidData, format!("{text}{ending}"))
+}
+
+fn missing_shard(name: &str) -> io::Error {
+    io::Error::new(io::ErrorKind::NotFound, format!("the shard {name:?} is missing; download it"))
 }

@@ -2,24 +2,38 @@
 
 use std::{
     cmp::Reverse,
-    collections::{BTreeSet, HashMap},
-    io::{self, Write},
+    collections::{BTreeMap, BTreeSet, HashMap},
+    io::Write,
+    ops::Range,
     path::Path,
     sync::Arc,
 };
 
 use cudarc::driver::{CudaStream, DevicePtr};
-use safetensors::tensor::{Metadata, TensorInfo};
-use tempfile::NamedTempFile;
+use safetensors::tensor::TensorInfo;
+use serde::{Serializer, ser::SerializeMap};
 
-use super::{Tensor, header::LONGEST_HEADER};
-use crate::{Error, Pool, Result, staging::Named};
+use super::{
+    Tensor,
+    header::{LONGEST_HEADER, METADATA_KEY, MOST_AXES, MOST_METADATA, bytes_of},
+    replace::Replacement,
+};
+use crate::{Error, MIB, Pool, Result, os::durable, staging::Named};
 
-/// Writes named tensors to one safetensors file, through `pool`.
+/// The disk is given the file in steps of this size while later bytes still arrive, so the sync at the
+/// end has little left to do. A step is large enough for the file system to keep the file contiguous.
+const WRITE_BACK_STEP: u64 = 16 * MIB as u64;
+
+/// Writes named tensors to one safetensors file, through `pool`. The same tensors and metadata always
+/// give the same bytes.
 ///
-/// The bytes go to a new file beside `path`, which takes its place at the end. So a save that fails
-/// leaves an older file whole. To outlast a loss of power too, open the file afterwards and call
-/// [`sync_all`](std::fs::File::sync_all).
+/// The bytes go to a new file, which is synced and then takes the place of `path`. So whether the save
+/// fails, the process is killed or the power is lost, `path` has the older file or the new one, whole.
+/// Once this has returned it has the new one. If `path` is a symbolic link, the link is replaced, and
+/// the file that it led to is left alone.
+///
+/// A save that is killed leaves nothing behind, if the file system has Linux's `O_TMPFILE`. Otherwise
+/// it leaves a hidden file, which a later save to that folder removes.
 ///
 /// # Errors
 ///
@@ -42,16 +56,18 @@ pub fn save<'a, D: DevicePtr<u8> + 'a>(
     let (path, header) = (path.as_ref(), header(&tensors, metadata)?);
     let failed = |cause| Error::Checkpoint { action: "save", path: path.into(), cause };
 
-    let mut new = beside(path).map_err(failed)?;
-    new.as_file_mut().write_all(&header).map_err(failed)?;
+    let mut new = Replacement::new(path).map_err(failed)?;
+    new.file.write_all(&header).map_err(failed)?;
     let buffers = Vec::from_iter(tensors.iter().map(|(_, tensor)| &tensor.data));
-    pool.download_each(
-        &buffers,
-        Named { file: new.as_file(), path: Some(path) },
-        header.len() as u64,
-        stream,
-    )?;
-    new.persist(path).map(drop).map_err(|error| failed(error.error))
+    let write_back = |written: Range<u64>| {
+        let [start, end] = [written.start, written.end].map(|at| at - at % WRITE_BACK_STEP);
+        if start < end {
+            durable::start_write_back(&new.file, start..end);
+        }
+    };
+    let file = Named { file: &new.file, path: Some(path) };
+    pool.download_each(&buffers, file, header.len() as u64, stream, write_back)?;
+    new.commit().map_err(failed)
 }
 
 /// All that comes before the first tensor.
@@ -59,32 +75,38 @@ fn header<D: DevicePtr<u8>>(
     tensors: &[(String, &Tensor<D>)],
     metadata: Option<&HashMap<String, String>>,
 ) -> Result<Vec<u8>> {
-    let (mut names, mut infos, mut end) = (BTreeSet::from(["__metadata__"]), Vec::new(), 0);
+    let (mut names, mut infos, mut end) = (BTreeSet::from([METADATA_KEY]), Vec::new(), 0);
     for (name, Tensor { dtype, shape, data }) in tensors {
         if !names.insert(name) {
             return Err(Error::invalid(format!(
                 "the name {name:?} is taken; give each tensor its own"
             )));
         }
-        let bits = shape.iter().try_fold(dtype.bitsize(), |bits, &len| bits.checked_mul(len));
-        if bits != Some(8 * data.len()) {
+        if shape.len() > MOST_AXES {
+            let axes = shape.len();
+            return Err(Error::invalid(format!(
+                "the tensor {name:?} has {axes} axes, and the limit is {MOST_AXES}"
+            )));
+        }
+        if bytes_of(*dtype, shape) != Some(data.len()) {
             let len = data.len();
             return Err(Error::invalid(format!(
                 "the tensor {name:?} has {len} bytes, which is not {shape:?} of {dtype}"
             )));
         }
         let data_offsets = (end, end + data.len());
-        infos
-            .push((name.clone(), TensorInfo { dtype: *dtype, shape: shape.clone(), data_offsets }));
+        infos.push((&**name, TensorInfo { dtype: *dtype, shape: shape.clone(), data_offsets }));
         end += data.len();
     }
     let refused = |why: &dyn std::fmt::Display| {
         Error::invalid(format!("the header cannot be written: {why}"))
     };
-    // The crate writes broken JSON for metadata that is empty, if there are no tensors.
-    let metadata = metadata.filter(|metadata| !metadata.is_empty()).cloned();
-    let header = Metadata::new(metadata, infos).map_err(|error| refused(&error))?;
-    let mut text = serde_json::to_vec(&header).map_err(|error| refused(&error))?;
+    if let Some(entries) = metadata.map(HashMap::len).filter(|&entries| entries > MOST_METADATA) {
+        return Err(refused(&format!(
+            "it has {entries} entries of metadata, and the limit is {MOST_METADATA}"
+        )));
+    }
+    let mut text = to_json(metadata, &infos).map_err(|error| refused(&error))?;
     text.resize(text.len().next_multiple_of(8), b' ');
     match text.len() as u64 {
         len @ ..=LONGEST_HEADER => Ok([&len.to_le_bytes()[..], &text].concat()),
@@ -92,17 +114,17 @@ fn header<D: DevicePtr<u8>>(
     }
 }
 
-/// A new file in the folder of `path`, with the permissions that `path` has or would get.
-fn beside(path: &Path) -> io::Result<NamedTempFile> {
-    let old = path.metadata().ok();
-    if old.as_ref().is_some_and(|old| !old.is_file()) {
-        return Err(io::Error::new(
-            io::ErrorKind::InvalidInput,
-            "it exists, and is not a regular file",
-        ));
+/// The reference library's text, but with the metadata in order of key, where it has a random order.
+fn to_json(
+    metadata: Option<&HashMap<String, String>>,
+    tensors: &[(&str, TensorInfo)],
+) -> serde_json::Result<Vec<u8>> {
+    let mut json = serde_json::Serializer::new(Vec::new());
+    let mut object = json.serialize_map(None)?;
+    if let Some(metadata) = metadata {
+        object.serialize_entry(METADATA_KEY, &BTreeMap::from_iter(metadata))?;
     }
-    let create = |path: &Path| std::fs::File::create_new(path);
-    let new = tempfile::Builder::new().make_in(path.parent().unwrap_or(path), create)?;
-    old.map_or(Ok(()), |old| new.as_file().set_permissions(old.permissions()))?;
-    Ok(new)
+    tensors.iter().try_for_each(|(name, info)| object.serialize_entry(name, info))?;
+    object.end()?;
+    Ok(json.into_inner())
 }

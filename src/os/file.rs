@@ -43,6 +43,29 @@ fn direct() -> OpenOptions {
     options
 }
 
+/// Makes an open file like one from [`open_direct`]. Opening its path again could give another file.
+#[cfg(feature = "safetensors")]
+pub(crate) fn make_direct(_file: &File) -> io::Result<()> {
+    #[cfg(target_os = "linux")]
+    control(_file, libc::F_SETFL, control(_file, libc::F_GETFL, 0)? | libc::O_DIRECT)?;
+    Ok(())
+}
+
+/// Whether a file that was just opened is within the first half of the process's limit. It has the
+/// lowest free descriptor, so all files that are kept on this condition leave the other half free.
+#[cfg(feature = "safetensors")]
+pub(crate) fn leaves_descriptors_to_spare(_file: &File) -> bool {
+    #[cfg(unix)]
+    {
+        let mut limit = libc::rlimit { rlim_cur: 0, rlim_max: 0 };
+        // SAFETY: `limit` outlives the call, which only writes to it.
+        unsafe { libc::getrlimit(libc::RLIMIT_NOFILE, &mut limit) };
+        (std::os::fd::AsRawFd::as_raw_fd(_file) as libc::rlim_t) < limit.rlim_cur / 2
+    }
+    #[cfg(not(unix))]
+    true
+}
+
 /// One read at `offset`, which several threads may make on one file at once.
 pub(crate) fn read_at(file: &File, buffer: &mut [u8], offset: u64) -> io::Result<usize> {
     #[cfg(unix)]

@@ -4,9 +4,13 @@ pub(crate) mod backoff;
 #[cfg(not(pinpool_loom))]
 pub(crate) mod barrier;
 pub(crate) mod children;
+#[cfg(feature = "safetensors")]
+pub(crate) mod durable;
 pub(crate) mod file;
 pub(crate) mod fork;
 pub(crate) mod memory;
 pub(crate) mod numa;
+#[cfg(feature = "safetensors")]
+pub(crate) mod stamp;
 pub(crate) mod threads;
 pub(crate) mod wake;

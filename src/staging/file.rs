@@ -131,16 +131,18 @@ impl Pool {
         offset: u64,
         stream: &Arc<CudaStream>,
     ) -> Result<()> {
-        self.download_each(&[src], file.into(), offset, stream)
+        self.download_each(&[src], file.into(), offset, stream, |_| ())
     }
 
-    /// Writes the buffers one after the other.
+    /// Writes the buffers one after the other. `written` gets each range of the file, in order, once it
+    /// is written.
     pub(crate) fn download_each<T: Pod, D: DevicePtr<T>>(
         &self,
         buffers: &[&D],
         file: Named<'_>,
         offset: u64,
         stream: &Arc<CudaStream>,
+        written: impl Fn(Range<u64>) + Sync,
     ) -> Result<()> {
         let total: usize = buffers.iter().map(|src| src.num_bytes()).sum();
         if offset.checked_add(total as u64).is_none_or(|end| end > i64::MAX as u64) {
@@ -168,7 +170,9 @@ impl Pool {
         let write = |piece: &mut Piece<'_>, lease: &mut [u8]| {
             piece.windows.iter().try_for_each(|window| {
                 let Range { start, end } = window.bytes;
-                window.file.write(start, &lease[window.place(start)..window.place(end)])
+                window.file.write(start, &lease[window.place(start)..window.place(end)])?;
+                written(start..end);
+                Ok(())
             })
         };
         // SAFETY: the pieces were cut for this ring, and each extent is a whole buffer that the

@@ -55,6 +55,11 @@ fn main() -> std::process::ExitCode {
         loader::tests,
         resizing::tests,
         checkpoints::tests,
+        checkpoints::folders::tests,
+        checkpoints::changes::tests,
+        #[cfg(target_os = "linux")]
+        checkpoints::saves::tests,
+        checkpoints::sizes::tests,
         files::tests,
         buffers::tests,
         contract::tests,

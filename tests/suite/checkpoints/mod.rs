@@ -1,5 +1,11 @@
 //! Loading and saving safetensors, against the reference library.
 
+pub mod changes;
+pub mod folders;
+#[cfg(target_os = "linux")]
+pub mod saves;
+pub mod sizes;
+
 use std::{
     collections::{BTreeMap, HashMap},
     fs,
@@ -48,9 +54,23 @@ fn file_with<'a>(
     safetensors::serialize(views, Some(format())).unwrap()
 }
 
+fn one_tensor(name: &str, seed: u64) -> Model {
+    Model::from([(name.into(), (Dtype::U8, vec![100], random(seed, 100)))])
+}
+
+/// The text of an index, from the name of each tensor and of its shard.
+fn index_of<'a>(homes: impl Iterator<Item = (&'a str, &'a str)>) -> Vec<u8> {
+    serde_json::json!({ "weight_map": BTreeMap::from_iter(homes) }).to_string().into()
+}
+
+/// Beside the test binary, since `/tmp` is often a file system without direct reads.
+fn new_folder() -> tempfile::TempDir {
+    tempfile::tempdir_in(std::env::current_exe().unwrap().with_file_name("")).unwrap()
+}
+
 /// A folder with three shards and their index.
 fn sharded(model: &Model) -> tempfile::TempDir {
-    let folder = tempfile::tempdir_in(std::env::current_exe().unwrap().with_file_name("")).unwrap();
+    let folder = new_folder();
     let mut map = BTreeMap::new();
     for shard in 0..3 {
         let (name, tensors) = (
