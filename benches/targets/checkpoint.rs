@@ -1,6 +1,6 @@
 //! Cached checkpoints into owned tensors, and back to a file.
 
-use std::{fs, path::Path, time::Instant};
+use std::{fs, io::Write, path::Path, time::Instant};
 
 use anyhow::Result;
 use pinpool::{
@@ -22,6 +22,13 @@ fn write_sample(path: &Path, tensors: usize, bytes: usize) -> Result<()> {
     safetensors::serialize_to_file(named, None, path)?;
     // Otherwise the kernel writes it out during the loads.
     Ok(fs::File::open(path)?.sync_all()?)
+}
+
+/// The baseline of a save.
+fn write_and_sync(path: &Path, bytes: &[u8]) -> Result<()> {
+    let mut file = fs::File::create_new(path)?;
+    file.write_all(bytes)?;
+    Ok(file.sync_all()?)
 }
 
 /// The first load counts making the pools, so it is of use only if this is the only group that runs.
@@ -58,13 +65,16 @@ pub fn run(gpu: &Gpu, path: Option<&Path>) -> Result<()> {
         later_loads(&format!("checkpoint/10000x{}KiB", each / KIB), &saved, &with_kernel)?;
     }
 
-    // Each save makes a new file, and removing the last one is not timed.
+    // Each save makes a new file. Removing the last one is not timed, and is synced so that the next
+    // save does not pay for it.
     let (tensors, on_host, mut rates) = (load(path, &pool)?, fs::read(path)?, [vec![], vec![]]);
-    for turn in 0..6 {
+    for turn in 0..2 * SAMPLES {
         fs::remove_file(&saved)?;
+        #[cfg(unix)]
+        fs::File::open(&folder)?.sync_all()?;
         let started = Instant::now();
         match turn % 2 {
-            0 => fs::write(&saved, &on_host)?,
+            0 => write_and_sync(&saved, &on_host)?,
             _ => checkpoint::save(&saved, &tensors, None, &pool, &stream)?,
         }
         rates[turn % 2].push(bytes as f64 / 1e9 / started.elapsed().as_secs_f64());
