@@ -56,6 +56,7 @@ impl Mapping {
     }
 
     /// The whole of a [`memory_file`]. It starts on a huge page, which the kernel would not arrange by itself.
+    /// It is left out of core dumps, in forked children too, since a dump would fill every hole of the file.
     ///
     /// # Safety
     ///
@@ -78,12 +79,15 @@ impl Mapping {
             return Err(io::Error::last_os_error());
         }
         let _ = room.map.advise(memmap2::Advice::HugePage);
+        let _ = room.map.advise(memmap2::Advice::DontDump);
         Ok(room)
     }
 
     /// Asks for huge pages, and keeps the memory out of forked children, which would otherwise
-    /// have to copy every pinned page.
+    /// have to copy every pinned page, and out of core dumps, which would have to hold them all.
     pub(crate) fn prepare_for_pinning(&self) {
+        #[cfg(target_os = "linux")]
+        let _ = self.map.advise(memmap2::Advice::DontDump);
         #[cfg(target_os = "linux")]
         for advice in [memmap2::Advice::HugePage, memmap2::Advice::DontFork] {
             if let Err(error) = self.map.advise(advice) {
@@ -98,11 +102,42 @@ impl Mapping {
 #[cfg(target_os = "linux")]
 pub(crate) fn memory_file(len: usize) -> io::Result<File> {
     use rustix::fs::{self, MemfdFlags, Mode, SealFlags};
+    // The kernel would answer with SIGXFSZ, which ends the process.
+    let longest = longest_file();
+    if len > longest {
+        let problem = format!(
+            "it takes a memory file of {len} bytes, and this process may make none longer than \
+             {longest}; raise `ulimit -f`, or lower `limit`"
+        );
+        return Err(io::Error::new(io::ErrorKind::FileTooLarge, problem));
+    }
     let file = fs::memfd_create("pinpool", MemfdFlags::CLOEXEC | MemfdFlags::ALLOW_SEALING)?;
     fs::fchmod(&file, Mode::RUSR | Mode::WUSR)?;
     fs::ftruncate(&file, len as u64)?;
     fs::fcntl_add_seals(&file, SealFlags::SHRINK | SealFlags::GROW | SealFlags::SEAL)?;
     Ok(file.into())
+}
+
+/// The limit of `ulimit -f` in bytes, which holds for files in memory too.
+#[cfg(target_os = "linux")]
+pub(crate) fn longest_file() -> usize {
+    let limit = rustix::process::getrlimit(rustix::process::Resource::Fsize).current;
+    limit.and_then(|bytes| bytes.try_into().ok()).unwrap_or(usize::MAX)
+}
+
+/// Gives part of a [`memory_file`] back to the system, in every process that maps it. It then reads as zeros.
+#[cfg(target_os = "linux")]
+pub(crate) fn punch_hole(file: &File, range: Range<usize>) -> io::Result<()> {
+    use rustix::fs::{FallocateFlags, fallocate};
+    let hole = FallocateFlags::PUNCH_HOLE | FallocateFlags::KEEP_SIZE;
+    Ok(fallocate(file, hole, range.start as u64, range.len() as u64)?)
+}
+
+/// The size of the system's ordinary pages.
+#[cfg(target_os = "linux")]
+pub(crate) fn page_size() -> usize {
+    // SAFETY: the call has no preconditions, and Linux always knows this value.
+    unsafe { libc::sysconf(libc::_SC_PAGESIZE) as usize }
 }
 
 /// Takes the page faults of `range` in one call, which is faster than one at a time. It is only a hint,
