@@ -60,7 +60,8 @@ impl Consumer {
     ///
     /// # Errors
     ///
-    /// Those of [`Builder::build`], and [`Error::Connection`] if the system gives no shared memory or socket.
+    /// Those of [`Builder::build`], and [`Error::Connection`] if the system gives no shared memory or socket,
+    /// or if `ulimit -f` is below the pool's limit.
     pub fn new(builder: Builder, context: &Arc<CudaContext>) -> Result<Consumer> {
         Consumer::start(builder, Some(context))
     }

@@ -21,7 +21,7 @@ const GRACE: Duration = Duration::from_secs(1);
 #[derive(Default)]
 pub(super) struct Peer {
     pub(super) pid: OnceLock<u64>,
-    /// When it was found to be gone with no goodbye.
+    /// When it was found to be gone, with no sign that it left by choice.
     pub(super) killed: OnceLock<Instant>,
 }
 
@@ -123,11 +123,16 @@ impl Ledger {
     }
 
     pub(super) fn is_filling(&self, peer: &Arc<Peer>) -> bool {
-        self.state
-            .lock()
-            .entries
-            .values()
-            .any(|entry| entry.is_filling && Arc::ptr_eq(&entry.peer, peer))
+        self.has(|entry| entry.is_filling && Arc::ptr_eq(&entry.peer, peer))
+    }
+
+    /// Whether any token of this producer's is still to be redeemed.
+    pub(super) fn has_tokens(&self, peer: &Arc<Peer>) -> bool {
+        self.has(|entry| !entry.is_filling && Arc::ptr_eq(&entry.peer, peer))
+    }
+
+    fn has(&self, is_chosen: impl Fn(&Entry) -> bool) -> bool {
+        self.state.lock().entries.values().any(is_chosen)
     }
 
     fn take(&self, is_chosen: impl Fn(&Entry) -> bool) -> Vec<(u64, Entry)> {

@@ -4,7 +4,7 @@
 use std::time::Duration;
 
 /// Raised whenever a message changes, since the two sides may be different builds.
-pub(super) const VERSION: u64 = 1;
+pub(super) const VERSION: u64 = 2;
 /// No packet is longer. Text beyond it is cut off.
 pub(super) const LONGEST: usize = 1024;
 
@@ -54,6 +54,9 @@ messages! {
         4 => HandOver { generation },
         /// The producer is leaving by choice, so it has sent every token that it meant to.
         5 => Goodbye {},
+        /// The producer has given up on its last `Lease`. That still gets its one reply, which the producer
+        /// ignores, and the consumer takes back the block if it lent one.
+        6 => Cancel {},
     }
 }
 
@@ -61,7 +64,7 @@ messages! {
     /// From the consumer.
     Reply {
         /// With it come the memory's file and, if the system has such a thing, the consumer's pidfd.
-        1 => Welcome { version },
+        1 => Welcome { version, limit },
         2 => Block { generation, secret, offset },
         3 => Timeout { limit, in_use, in_flight },
         4 => TooLarge { limit },
@@ -69,6 +72,7 @@ messages! {
         5 => Failed { reserved },
         /// The `Consumer` has been dropped.
         6 => Closed {},
+        7 => Cancelled {},
     }
 }
 

@@ -2,7 +2,9 @@
 //!
 #![doc = include_str!("../../docs/processes.md")]
 
+mod channel;
 mod consumer;
+mod exit;
 mod ledger;
 mod message;
 mod producer;

@@ -1,5 +1,5 @@
-//! A process that fills a consumer's blocks. It makes no CUDA call, takes no lock and starts no thread, so
-//! it works in a forked child.
+//! A process that fills a consumer's blocks. It makes no CUDA call, takes no lock of its parent's and starts
+//! no thread, so it works in a forked child.
 
 use std::{
     fmt,
@@ -7,19 +7,20 @@ use std::{
     io,
     marker::PhantomData,
     ops::{Deref, DerefMut},
-    os::fd::{AsFd, BorrowedFd, OwnedFd},
+    os::fd::AsFd,
     ptr, slice,
     sync::Arc,
     time::{Duration, Instant},
 };
 
 use bytemuck::Pod;
-use rustix::event::PollFlags;
 
 use super::{
     Token,
+    channel::{Channel, Patience, gone},
+    exit,
     message::{self, Reply, Request, VERSION},
-    socket::{self, Received, Socket},
+    socket::{self, Socket},
 };
 use crate::{
     Error, KIB, PoolKind, Result,
@@ -38,8 +39,7 @@ const POPULATE_FROM: usize = 64 * KIB;
 
 /// One connection to a [`Consumer`](super::Consumer). Each thread that leases has its own.
 ///
-/// Drop it before the process exits. Otherwise the consumer takes the process for killed, and may take
-/// back blocks whose tokens are still on their way.
+/// Its tokens stay valid after it is dropped, and after its process exits.
 ///
 /// ```no_run
 /// # let address = "";
@@ -50,17 +50,23 @@ const POPULATE_FROM: usize = 64 * KIB;
 /// let bytes = block.into_token()?.to_bytes();
 /// # Ok::<(), pinpool::Error>(())
 /// ```
-pub struct Producer(Arc<Link>);
+pub struct Producer {
+    link: Arc<Link>,
+    /// Whether the reply to the last request has not been read. No other is made until it has, so a late
+    /// reply is never taken for a later request's.
+    awaits_reply: bool,
+    /// Whether the last request was given up, and the consumer could not be told yet.
+    owes_cancel: bool,
+}
 
 /// The connection stays for as long as any block does, since the consumer frees them all when it ends.
 struct Link {
-    channel: Channel,
+    channel: Arc<Channel>,
     mapping: Mapping,
     len: usize,
+    limit: u64,
     process: Process,
 }
-
-struct Channel(Socket);
 
 impl Producer {
     /// Connects to the consumer with this [address](super::Consumer::address), and maps its memory.
@@ -84,11 +90,13 @@ impl Producer {
                     format!("none listens at {address:?} on this machine: {cause}"),
                 ),
             })?;
-            let (channel, pidfd) = (Channel(socket), socket::own_pidfd());
+            let (channel, pidfd) = (Arc::new(Channel(socket)), socket::own_pidfd());
             let hello = Request::Hello { pid: std::process::id().into() };
-            channel.send(hello, pidfd.as_ref().map(AsFd::as_fd).as_slice())?;
-            let (packet, descriptors) = channel.receive(Some(Instant::now() + WELCOME_WITHIN))?;
-            let Some((Reply::Welcome { version: VERSION }, _)) = Reply::decode(&packet) else {
+            let patience = Patience::until(Instant::now() + WELCOME_WITHIN);
+            channel.send(hello, pidfd.as_ref().map(AsFd::as_fd).as_slice(), patience)?;
+            let (packet, descriptors) = channel.receive(patience)?;
+            let Some((Reply::Welcome { version: VERSION, limit }, _)) = Reply::decode(&packet)
+            else {
                 return Err(io::Error::other("it was built with another version of pinpool"));
             };
             let mut descriptors = descriptors.into_iter();
@@ -102,12 +110,14 @@ impl Producer {
                 channel,
                 mapping,
                 len: file.metadata()?.len() as usize,
+                limit,
                 process: Process::current(),
             })
         };
         let link = attach()
             .map_err(|cause| Error::Connection { action: "attach to the consumer", cause })?;
-        Ok(Producer(Arc::new(link)))
+        exit::say_goodbye_at_exit(&link.channel);
+        Ok(Producer { link: Arc::new(link), awaits_reply: false, owes_cancel: false })
     }
 
     /// Leases `len` elements, which may hold an earlier block's data. At the limit it waits for as long as
@@ -116,12 +126,14 @@ impl Producer {
         self.lease_timeout(len, Duration::MAX)
     }
 
-    /// As [`lease`](Self::lease), but it fails with [`Error::Timeout`] in the end. A zero timeout grows the
-    /// pool, or trades free chunks for a larger one, but never waits for room. Whatever the timeout, copies in flight get up to 20 ms to end
-    /// before the pool grows.
+    /// As [`lease`](Self::lease), but it fails with [`Error::Timeout`] in the end. A zero timeout waits for
+    /// the consumer to grow the pool, or to trade free chunks for a larger one, but never for room. Whatever
+    /// the timeout, copies in flight get up to 20 ms to end before the pool grows.
+    ///
+    /// The timeout holds while the consumer is stopped, too. Only the consumer knows what is in use, so the
+    /// error then gives that as zero.
     pub fn lease_timeout<T: Pod>(&mut self, len: usize, timeout: Duration) -> Result<Outgoing<T>> {
-        let link = &*self.0;
-        link.process.check()?;
+        self.link.process.check()?;
         if align_of::<T>() > PAGE {
             return Err(Error::unsupported(
                 "a block for another process is aligned to 4 KiB at most",
@@ -129,13 +141,14 @@ impl Producer {
         }
         let requested = size_of::<T>() as u128 * len as u128;
         let bytes = u64::try_from(requested).unwrap_or(u64::MAX);
-        let ask = || {
-            link.channel
-                .send(Request::Lease { bytes, nanoseconds: message::nanoseconds(timeout) }, &[])?;
-            link.channel.receive(None)
-        };
         let failed = |cause| Error::Connection { action: "lease from the consumer", cause };
-        let (packet, _) = ask().map_err(failed)?;
+        let packet = match self.ask(bytes, timeout) {
+            Err(error) if error.kind() == io::ErrorKind::TimedOut => {
+                Reply::Timeout { limit: self.link.limit, in_use: 0, in_flight: 0 }.encode()
+            }
+            answer => answer.map_err(failed)?,
+        };
+        let link = &*self.link;
         let (pool, buffer, bytes) = (PoolKind::Host, Returned::NONE, bytes as usize);
         Err(match Reply::decode(&packet) {
             Some((Reply::Block { generation, secret, offset }, _))
@@ -146,7 +159,7 @@ impl Producer {
                     // Shared memory is mapped writable either way, and reading maps 16 pages at a time.
                     memory::populate(addr..addr + bytes, false);
                 }
-                let (link, element) = (Arc::clone(&self.0), PhantomData);
+                let (link, element) = (Arc::clone(&self.link), PhantomData);
                 return Ok(Outgoing {
                     link,
                     addr,
@@ -179,41 +192,31 @@ impl Producer {
             _ => failed(io::Error::other("its reply makes no sense")),
         })
     }
-}
 
-fn gone() -> io::Error {
-    io::Error::new(io::ErrorKind::BrokenPipe, "it has been dropped, or its process has ended")
-}
-
-impl Channel {
-    fn send(&self, request: Request, descriptors: &[BorrowedFd<'_>]) -> io::Result<()> {
-        loop {
-            match self.0.send(&request.encode(), descriptors).map_err(|error| (error.kind(), error))
-            {
-                Err((io::ErrorKind::WouldBlock, _)) => {
-                    _ = socket::wait(&self.0, PollFlags::OUT, None, None)?
-                }
-                Err((io::ErrorKind::BrokenPipe | io::ErrorKind::ConnectionReset, _)) => {
-                    return Err(gone());
-                }
-                sent => return sent.map_err(|(_, error)| error),
-            }
+    /// Asks for a block, and returns the reply.
+    fn ask(&mut self, bytes: u64, timeout: Duration) -> io::Result<Vec<u8>> {
+        let (channel, patience) = (&self.link.channel, Patience::for_lease(timeout));
+        if self.owes_cancel {
+            channel.send(Request::Cancel {}, &[], patience)?;
+            self.owes_cancel = false;
         }
-    }
-
-    fn receive(&self, deadline: Option<Instant>) -> io::Result<(Vec<u8>, Vec<OwnedFd>)> {
-        loop {
-            let left = deadline.map(|deadline| deadline.saturating_duration_since(Instant::now()));
-            socket::wait(&self.0, PollFlags::IN, None, left)?;
-            match self.0.receive()? {
-                Received::Packet(packet, descriptors) => return Ok((packet, descriptors)),
-                Received::End => return Err(gone()),
-                Received::NothingYet if left == Some(Duration::ZERO) => {
-                    return Err(io::Error::new(io::ErrorKind::TimedOut, "it does not answer"));
-                }
-                Received::NothingYet => {}
-            }
+        let mut left = timeout;
+        if self.awaits_reply {
+            let started = Instant::now();
+            channel.receive(patience)?;
+            self.awaits_reply = false;
+            // A timeout that is not zero must stay so, or the consumer would pin before it answered.
+            left =
+                timeout.saturating_sub(started.elapsed()).max(timeout.min(Duration::from_nanos(1)));
         }
+        let request = Request::Lease { bytes, nanoseconds: message::nanoseconds(left) };
+        channel.send(request, &[], patience)?;
+        let reply = channel.receive(patience);
+        if reply.is_err() {
+            (self.awaits_reply, self.owes_cancel) =
+                (true, !channel.send_at_once(Request::Cancel {}));
+        }
+        Ok(reply?.0)
     }
 }
 
@@ -227,7 +230,7 @@ impl Link {
     fn tell(&self, request: Request) -> Result<()> {
         self.process.check()?;
         self.channel
-            .send(request, &[])
+            .send(request, &[], Patience::ENDLESS)
             .map_err(|cause| Error::Connection { action: "reach the consumer", cause })
     }
 }

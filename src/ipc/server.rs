@@ -12,17 +12,22 @@ use std::{
 };
 
 use super::{
+    exit,
     ledger::{Ledger, Peer},
     message::{LONGEST, Reply, Request, VERSION},
     socket::{Bell, Received, Socket},
 };
-use crate::{Error, Lease, Pool, Result, os::backoff::Backoff};
+use crate::{Error, Lease, Pool, Result, os::backoff::Backoff, source::Arena};
 
 /// A producer that has waited this long, or for all of its timeout, has the blocks of killed producers taken back for it.
 const PATIENCE: Duration = Duration::from_millis(250);
 
 /// About what it takes to pin a chunk, so a copy that ends within this is the quicker source of room.
 const GRACE: Duration = Duration::from_millis(20);
+
+/// How often a request is tried again when the shared file had no gap for its chunk. The pool's queue knows
+/// only of the limit, so nothing else would wake it.
+const RETRY_EVERY: Duration = Duration::from_millis(10);
 
 /// What the consumer and all of its threads share.
 pub(super) struct Hub {
@@ -65,21 +70,37 @@ pub(super) struct Server {
     hub: Arc<Hub>,
     line: Arc<Line>,
     peer: Arc<Peer>,
+    /// The generation of the block that answered the last request, if one did.
+    last_lent: Option<u64>,
+    /// Whether the producer has given up on the last request.
+    is_cancelled: bool,
     has_said_goodbye: bool,
     is_gone: bool,
 }
 
 impl Server {
     pub(super) fn run(hub: Arc<Hub>, line: Arc<Line>, peer: Arc<Peer>) {
-        let mut server = Server { hub, line, peer, has_said_goodbye: false, is_gone: false };
+        let mut server = Server {
+            hub,
+            line,
+            peer,
+            last_lent: None,
+            is_cancelled: false,
+            has_said_goodbye: false,
+            is_gone: false,
+        };
         if let Err(error) = server.serve() {
             tracing::warn!(%error, "lost touch with a producer; the blocks that it is filling leak");
         }
-        if !server.has_said_goodbye {
-            _ = server.peer.killed.set(Instant::now());
-        }
         server.hub.ledger.disconnect(&server.peer, server.is_gone);
         server.line.socket.shut_down();
+        if server.hub.ledger.has_tokens(&server.peer) && !server.has_left_by_choice() {
+            _ = server.peer.killed.set(Instant::now());
+        }
+    }
+
+    fn has_left_by_choice(&self) -> bool {
+        self.has_said_goodbye || self.line.socket.pidfd().is_some_and(exit::has_exited)
     }
 
     /// It goes on after the consumer is dropped, for as long as the producer is filling a block.
@@ -91,14 +112,15 @@ impl Server {
                     _ = self.peer.pid.set(pid);
                     let descriptors = [Some(hub.file.as_fd()), hub.pidfd.as_ref().map(AsFd::as_fd)];
                     let descriptors = Vec::from_iter(descriptors.into_iter().flatten());
-                    self.line
-                        .socket
-                        .send(&Reply::Welcome { version: VERSION }.encode(), &descriptors)
-                        .or_else(unless_gone)?;
+                    let welcome =
+                        Reply::Welcome { version: VERSION, limit: hub.pool.limit() as u64 };
+                    self.line.socket.send(&welcome.encode(), &descriptors).or_else(unless_gone)?;
                 }
                 Some(Request::Lease { bytes, nanoseconds }) => {
+                    (self.last_lent, self.is_cancelled) = (None, false);
                     let outcome = self.lease(bytes as usize, Duration::from_nanos(nanoseconds))?;
-                    self.line.socket.send(&self.reply(outcome), &[]).or_else(unless_gone)?;
+                    let reply = self.reply(outcome);
+                    self.line.socket.send(&reply, &[]).or_else(unless_gone)?;
                 }
                 _ => {}
             }
@@ -123,6 +145,12 @@ impl Server {
                     Some(Request::HandOver { generation }) => {
                         self.hub.ledger.let_go(generation, &self.peer, true)
                     }
+                    Some(Request::Cancel {}) => {
+                        self.is_cancelled = true;
+                        if let Some(generation) = self.last_lent.take() {
+                            self.hub.ledger.let_go(generation, &self.peer, false);
+                        }
+                    }
                     Some(Request::Goodbye {}) => self.has_said_goodbye = true,
                     request => return Ok(request),
                 }
@@ -132,7 +160,7 @@ impl Server {
     }
 
     /// Keeps listening while it waits, since the producer's other threads may give blocks back.
-    /// It gives `None` if either side leaves meanwhile.
+    /// It gives `None` if either side leaves meanwhile, or if the producer gives up.
     fn lease(&mut self, bytes: usize, timeout: Duration) -> io::Result<Option<Result<Lease<u8>>>> {
         let (hub, started) = (Arc::clone(&self.hub), Instant::now());
         if let Some(outcome) = hub.lease_without_growing(bytes) {
@@ -143,24 +171,30 @@ impl Server {
         }
         let (mut request, waker) =
             (pin!(hub.pool.lease_async(bytes)), Waker::from(Arc::clone(&self.line.bell)));
-        while !self.is_gone && !hub.ledger.is_closed() {
+        while !self.is_gone && !self.is_cancelled && !hub.ledger.is_closed() {
             let waited = started.elapsed();
             if waited >= PATIENCE.min(timeout) {
                 hub.ledger.revoke_killed();
             }
-            if let Poll::Ready(outcome) = request.as_mut().poll(&mut Context::from_waker(&waker)) {
-                return Ok(Some(outcome));
-            }
+            let pause = match request.as_mut().poll(&mut Context::from_waker(&waker)) {
+                Poll::Ready(Err(error)) if Arena::found_no_gap(&error, &hub.file) => {
+                    request.set(hub.pool.lease_async(bytes));
+                    RETRY_EVERY
+                }
+                Poll::Ready(outcome) => return Ok(Some(outcome)),
+                Poll::Pending => PATIENCE,
+            };
             if waited >= timeout {
                 return Ok(Some(Err(hub.pool.time_out(bytes, timeout))));
             }
-            self.listen(Some(PATIENCE.min(timeout - waited)))?;
+            self.listen(Some(pause.min(timeout - waited)))?;
         }
         Ok(None)
     }
 
-    fn reply(&self, outcome: Option<Result<Lease<u8>>>) -> Vec<u8> {
+    fn reply(&mut self, outcome: Option<Result<Lease<u8>>>) -> Vec<u8> {
         let reply = match outcome {
+            None if self.is_cancelled => Reply::Cancelled {},
             None => Reply::Closed {},
             Some(Ok(lease)) => {
                 let offset = if lease.is_empty() {
@@ -169,6 +203,7 @@ impl Server {
                     (lease.as_ptr().addr() - self.hub.base) as u64
                 };
                 let lent = self.hub.ledger.lend(lease, &self.peer);
+                self.last_lent = lent.map(|(generation, _)| generation);
                 lent.map_or(Reply::Closed {}, |(generation, secret)| Reply::Block {
                     generation,
                     secret,

@@ -16,7 +16,7 @@ use rustix::{
     net::{
         self, AddressFamily, RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags,
         SendAncillaryBuffer, SendAncillaryMessage, SendFlags, SocketAddrUnix, SocketFlags,
-        SocketType,
+        SocketType, sockopt,
     },
     process::{self, PidfdFlags},
 };
@@ -73,6 +73,24 @@ impl Socket {
 
     /// Anyone can reach an abstract name, so each side checks the other.
     fn with_our_user(self) -> io::Result<Socket> {
+        match self.credentials().uid == process::geteuid().as_raw() {
+            true => Ok(self),
+            false => {
+                Err(io::Error::new(io::ErrorKind::PermissionDenied, "it belongs to another user"))
+            }
+        }
+    }
+
+    /// Whether a signal or a debugger is seen to have stopped the process at the other end.
+    pub(super) fn is_peer_stopped(&self) -> bool {
+        let stat = std::fs::read(format!("/proc/{}/stat", self.credentials().pid));
+        // The state follows the name, which is in parentheses and may hold any bytes.
+        let after_name = stat.as_ref().ok().and_then(|stat| stat.rsplit(|&b| b == b')').next());
+        matches!(after_name, Some([b' ', b'T' | b't', ..]))
+    }
+
+    /// Those of the process at the other end.
+    fn credentials(&self) -> libc::ucred {
         let mut peer = libc::ucred { pid: 0, uid: u32::MAX, gid: 0 };
         let (socket, mut len) =
             (self.descriptor.as_raw_fd(), size_of_val(&peer) as libc::socklen_t);
@@ -87,12 +105,12 @@ impl Socket {
                 &mut len,
             )
         };
-        match peer.uid == process::geteuid().as_raw() {
-            true => Ok(self),
-            false => {
-                Err(io::Error::new(io::ErrorKind::PermissionDenied, "it belongs to another user"))
-            }
-        }
+        peer
+    }
+
+    /// The pidfd that is being [watched](Self::watch).
+    pub(super) fn pidfd(&self) -> Option<BorrowedFd<'_>> {
+        self.peer.get().map(AsFd::as_fd)
     }
 
     /// Ends the connection when the process with this pidfd ends.
@@ -109,6 +127,20 @@ impl Socket {
         }
         net::sendmsg(self, &[IoSlice::new(packet)], &mut control, SendFlags::NOSIGNAL)?;
         Ok(())
+    }
+
+    /// As [`send`](Self::send), but it makes room for this one packet if the socket is full.
+    pub(super) fn send_past_full(&self, packet: &[u8]) -> io::Result<()> {
+        match self.send(packet, &[]) {
+            Err(error) if error.kind() == io::ErrorKind::WouldBlock => {}
+            sent => return sent,
+        }
+        // The kernel doubles the size that it is given, and reports the doubled size.
+        let size = sockopt::socket_send_buffer_size(self)?;
+        sockopt::set_socket_send_buffer_size(self, size)?;
+        let sent = self.send(packet, &[]);
+        _ = sockopt::set_socket_send_buffer_size(self, size / 2);
+        sent
     }
 
     pub(super) fn receive(&self) -> io::Result<Received> {
@@ -185,7 +217,7 @@ impl Wake for Bell {
 }
 
 pub(super) struct Ready {
-    socket: bool,
+    pub(super) socket: bool,
     bell: bool,
 }
 

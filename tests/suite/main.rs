@@ -72,6 +72,12 @@ fn main() -> std::process::ExitCode {
         regions::tests,
         #[cfg(target_os = "linux")]
         processes::tests,
+        #[cfg(target_os = "linux")]
+        processes::exits::tests,
+        #[cfg(target_os = "linux")]
+        processes::stops::tests,
+        #[cfg(target_os = "linux")]
+        processes::system::tests,
         reuse::tests,
         order::tests,
         order_costs::tests,

@@ -1,6 +1,9 @@
 //! Blocks that cross processes.
 
+pub mod exits;
 pub mod kills;
+pub mod stops;
+pub mod system;
 mod worker;
 
 use std::{

@@ -51,6 +51,13 @@ impl Worker {
         self.reap()
     }
 
+    /// Waits for it to end, and leaves it unreaped.
+    pub fn wait_for_end(&self) {
+        use rustix::process::{Pid, WaitId, WaitIdOptions, waitid};
+        let child = WaitId::Pid(Pid::from_raw(self.0).unwrap());
+        waitid(child, WaitIdOptions::EXITED | WaitIdOptions::NOWAIT).unwrap();
+    }
+
     fn signal(&self) {
         // SAFETY: the child has not been reaped, so the pid is still its own.
         unsafe { libc::kill(self.0, libc::SIGKILL) };

@@ -34,6 +34,10 @@ pub enum Needs {
     Root,
     /// Either driver, and a kernel that puts shared memory on huge pages when asked.
     Collapse,
+    /// A kernel that remembers how a process ended once it has been reaped.
+    ExitStatus,
+    /// Either driver, and a kernel that lists each mapping's flags.
+    MappingFlags,
     /// A build with AddressSanitizer.
     Asan,
     /// It is no test, but a whole process that a test starts with [`child`].
@@ -117,12 +121,20 @@ fn is_root() -> bool {
     status.lines().any(|line| line.starts_with("Uid:\t0\t0"))
 }
 
+fn is_linux_from(version: [u32; 2]) -> bool {
+    let release = std::fs::read_to_string("/proc/sys/kernel/osrelease").unwrap_or_default();
+    release.split(['.', '-']).map_while(|part| part.parse::<u32>().ok()).ge(version)
+}
+
 fn can_collapse() -> bool {
-    let read = std::fs::read_to_string;
-    let release = read("/proc/sys/kernel/osrelease").unwrap_or_default();
-    let version = release.split(['.', '-']).map_while(|part| part.parse::<u32>().ok());
-    let policy = read("/sys/kernel/mm/transparent_hugepage/shmem_enabled");
-    version.ge([6, 1]) && policy.is_ok_and(|policy| !policy.contains("[deny]"))
+    let policy = std::fs::read_to_string("/sys/kernel/mm/transparent_hugepage/shmem_enabled");
+    is_linux_from([6, 1]) && policy.is_ok_and(|policy| !policy.contains("[deny]"))
+}
+
+/// Linux leaves its `[vvar]` page out of dumps, so some mapping always has the flag.
+fn lists_mapping_flags() -> bool {
+    let maps = std::fs::read_to_string("/proc/self/smaps").unwrap_or_default();
+    maps.lines().any(|line| line.starts_with("VmFlags:") && line.contains(" dd"))
 }
 
 fn has_gpu() -> bool {
@@ -220,6 +232,8 @@ pub fn run(modules: &[fn() -> Vec<Test>]) -> ExitCode {
             Needs::Linux => (cfg!(target_os = "linux"), ""),
             Needs::Root => (is_root(), "root only"),
             Needs::Collapse => (has_driver && can_collapse(), "Linux 6.1 only"),
+            Needs::ExitStatus => (is_linux_from([6, 15]), "Linux 6.15 only"),
+            Needs::MappingFlags => (has_driver && lists_mapping_flags(), "Linux only"),
             Needs::Asan => (cfg!(asan), "ASan only"),
             Needs::Nothing | Needs::Child => (true, ""),
         };

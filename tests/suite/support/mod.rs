@@ -22,6 +22,8 @@ pub use pinpool::{
     },
     *,
 };
+#[cfg(target_os = "linux")]
+pub use seccomp::forbid;
 pub use seccomp::{forbid_membarrier, forbid_new_threads};
 pub use tasks::{Wakes, block_on, poll_once};
 

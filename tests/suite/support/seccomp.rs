@@ -13,7 +13,7 @@ pub fn forbid_new_threads() {
 }
 
 #[cfg(target_os = "linux")]
-fn forbid(call: libc::c_long) {
+pub fn forbid(call: libc::c_long) {
     use libc::*;
     let step = |code: u32, k: u32, jf| sock_filter { code: code as u16, jt: 0, jf, k };
     let mut filter = [
