@@ -9,8 +9,9 @@ use super::{
     Draft, Loader,
     consumer::Running,
     dispatcher::{self, Message, Settings},
-    draft,
+    draft::{self, Filled},
     outbox::Outbox,
+    schedule::Schedule,
 };
 use crate::{DevicePool, Error, Pool, Result, WorkResult, driver::Scope, os};
 
@@ -23,7 +24,7 @@ const MOST_WORKERS_BY_DEFAULT: usize = 16;
 /// # let pool = pinpool::Pool::builder().limit(pinpool::MIB).build_unpinned()?;
 /// let builder = pool.loader().workers(4).depth(8).in_order(false);
 /// for epoch in 0..3 {
-///     assert_eq!(builder.start(10, |_, _| Ok(()))?.count(), 10);
+///     assert_eq!(builder.start(10, |_, _| Ok(()))?.flatten().count(), 10);
 /// }
 /// # Ok::<(), pinpool::Error>(())
 /// ```
@@ -102,28 +103,32 @@ impl LoaderBuilder {
         let LoaderBuilder { in_order, timeout, .. } = *self;
         let settings =
             Settings { pool: self.pool.clone(), device: self.target()?, in_order, timeout };
-        let (inbox, (begun, jobs), outbox) =
-            (channel::unbounded(), channel::unbounded(), Arc::<Outbox>::default());
+        let (inbox, outbox) = (channel::unbounded(), Arc::<Outbox>::default());
+        let mut schedule = Schedule::new(count);
+        // So each worker fills a batch while the next is being started.
+        schedule.begin(depth);
+        let jobs = schedule.jobs.clone();
 
         // Made first, so that its drop stops whichever threads have started.
-        let mut running =
-            Running::new(count, inbox.0.clone(), (begun, jobs.clone()), Arc::clone(&outbox));
-        // So each worker fills a batch while the next is being started.
-        running.begin(depth);
+        let mut running = Running::new(schedule, inbox.0.clone(), Arc::clone(&outbox));
         let (fill, dispatcher) = (Arc::new(fill), inbox.0.clone());
         running.spawn("pinpool-loader", move || dispatcher::run(&settings, &outbox, inbox))?;
         for _ in 0..self.workers.min(depth).min(count) {
             let (fill, dispatcher, jobs) = (Arc::clone(&fill), dispatcher.clone(), jobs.clone());
             running.spawn("pinpool-worker", move || {
-                for index in jobs {
-                    let outcome = draft::fill(index, &*fill, &dispatcher);
-                    if dispatcher.send(Message::Filled { index, outcome }).is_err() {
+                for job in &jobs.queue {
+                    let outcome = match jobs.is_wanted(job) {
+                        true => draft::fill(job, &*fill, &dispatcher),
+                        false => Ok(Filled::empty(job.index)),
+                    };
+                    if dispatcher.send(Message::Filled { position: job.position, outcome }).is_err()
+                    {
                         return;
                     }
                 }
             })?;
         }
-        Ok(Loader::new(running, count))
+        Ok(Loader::new(running))
     }
 
     fn target(&self) -> Result<Option<(DevicePool, Arc<CudaStream>)>> {

@@ -1,20 +1,22 @@
 //! The consumer's side: taking batches, and stopping the threads.
 
 use std::{
-    fmt, future, mem,
-    ops::Range,
+    fmt, future,
+    iter::Skip,
+    mem,
     pin::pin,
     sync::Arc,
     task::{Context, Poll, Wake, Waker},
     thread::{self, JoinHandle, Thread},
 };
 
-use crossbeam::channel::{Receiver, Sender};
+use crossbeam::channel::Sender;
 
 use super::{
     Batch,
     dispatcher::Message,
     outbox::{Delivery, Outbox},
+    schedule::Schedule,
 };
 use crate::{Error, Result, os::fork::Process};
 
@@ -42,43 +44,33 @@ use crate::{Error, Result, os::fork::Process};
 /// A function's error or panic arrives in place of its batch, as [`Error::Batch`], and later batches
 /// still follow. An [`Error`] of this crate's arrives as it is.
 ///
+/// Its [`len`](ExactSizeIterator::len) is the number of batches left, which a `Timeout` does not change.
+/// [`skip`](Self::skip), `nth`, `step_by`, `last` and `count` pass over batches without filling them, except
+/// those that are under way. They pass over the lowest numbers, even if batches arrive as they finish.
+///
 /// Dropping the loader gives back every batch that was not taken. It waits only for the calls of the
 /// function that are running, and their [`lease`](crate::Draft::lease) fails at once.
 pub struct Loader {
     /// `None` only while this drops.
     running: Option<Running>,
     process: Process,
-    untaken: usize,
 }
 
 /// A loader's threads, which end when this drops.
 pub(super) struct Running {
     dispatcher: Sender<Message>,
-    not_begun: Range<usize>,
-    /// Takes the numbers of the batches that workers may begin. It goes with the last of them, so that
-    /// workers end while the last copies run.
-    jobs: Option<Sender<usize>>,
-    untaken_jobs: Receiver<usize>,
+    schedule: Schedule,
     outbox: Arc<Outbox>,
     threads: Vec<JoinHandle<()>>,
 }
 
 impl Running {
     pub(super) fn new(
-        count: usize,
+        schedule: Schedule,
         dispatcher: Sender<Message>,
-        (jobs, untaken_jobs): (Sender<usize>, Receiver<usize>),
         outbox: Arc<Outbox>,
     ) -> Running {
-        let (not_begun, jobs) = (0..count, Some(jobs));
-        Running { dispatcher, not_begun, jobs, untaken_jobs, outbox, threads: Vec::new() }
-    }
-
-    pub(super) fn begin(&mut self, batches: usize) {
-        if let Some(jobs) = &self.jobs {
-            self.not_begun.by_ref().take(batches).for_each(|index| _ = jobs.send(index));
-        }
-        self.jobs.take_if(|_| self.not_begun.is_empty());
+        Running { dispatcher, schedule, outbox, threads: Vec::new() }
     }
 
     pub(super) fn spawn(&mut self, name: &str, run: impl FnOnce() + Send + 'static) -> Result<()> {
@@ -90,8 +82,7 @@ impl Running {
 
 impl Drop for Running {
     fn drop(&mut self) {
-        self.jobs = None;
-        self.untaken_jobs.try_iter().for_each(drop);
+        self.schedule.stop();
         _ = self.dispatcher.send(Message::Stop);
         self.threads.drain(..).for_each(|thread| _ = thread.join());
     }
@@ -107,36 +98,57 @@ impl Drop for Waiting<'_> {
 }
 
 impl Loader {
-    pub(super) fn new(running: Running, count: usize) -> Loader {
-        Loader { running: Some(running), process: Process::current(), untaken: count }
+    pub(super) fn new(running: Running) -> Loader {
+        Loader { running: Some(running), process: Process::current() }
+    }
+
+    /// As [`Iterator::skip`], but it skips at once, so that no way of consuming the rest fills a batch
+    /// before them.
+    pub fn skip(mut self, batches: usize) -> Skip<Loader> {
+        if let Some(running) = &mut self.running {
+            running.schedule.skip(batches);
+        }
+        Iterator::skip(self, 0)
     }
 
     /// As [`next`](Iterator::next), under any executor. Dropping the future loses no batch.
     pub async fn next_async(&mut self) -> Option<Result<Batch>> {
-        let running = self.running.as_mut().filter(|_| self.untaken > 0)?;
-        let Running { dispatcher, outbox, .. } = &*running;
+        self.nth_async(0).await
+    }
+
+    /// As [`nth`](Iterator::nth), under any executor. The `n` batches are skipped when the future is first
+    /// polled, and dropping it loses no other.
+    pub async fn nth_async(&mut self, n: usize) -> Option<Result<Batch>> {
+        let running = self.running.as_mut().filter(|running| running.schedule.len() > 0)?;
+        let Running { dispatcher, outbox, schedule, .. } = running;
         if let Err(error) = self.process.check() {
-            self.untaken = 0;
+            schedule.skip(usize::MAX);
             return Some(Err(error));
         }
-        let waiting = Waiting(outbox);
-        let delivery = future::poll_fn(|context| {
-            let delivery = outbox.poll(context);
-            if delivery.is_pending() {
-                _ = dispatcher.send(Message::Look);
+        schedule.skip(n);
+        if schedule.len() == 0 {
+            schedule.stop();
+            return None;
+        }
+        loop {
+            let waiting = Waiting(outbox);
+            let delivery = future::poll_fn(|context| {
+                let delivery = outbox.poll(context);
+                if delivery.is_pending() {
+                    _ = dispatcher.send(Message::Look);
+                }
+                delivery
+            });
+            let delivery = delivery.await;
+            drop(waiting);
+            match delivery {
+                Delivery::Timeout(error) => return Some(Err(error)),
+                Delivery::Batch(position, batch) if schedule.arrive(position) => {
+                    return Some(batch);
+                }
+                Delivery::Batch(..) => {}
             }
-            delivery
-        });
-        let delivery = delivery.await;
-        drop(waiting);
-        Some(match delivery {
-            Delivery::Timeout(error) => Err(error),
-            Delivery::Batch(batch) => {
-                self.untaken -= 1;
-                running.begin(1);
-                batch
-            }
-        })
+        }
     }
 }
 
@@ -152,8 +164,25 @@ impl Iterator for Loader {
     type Item = Result<Batch>;
 
     fn next(&mut self) -> Option<Result<Batch>> {
+        self.nth(0)
+    }
+
+    fn size_hint(&self) -> (usize, Option<usize>) {
+        let left = self.running.as_ref().map_or(0, |running| running.schedule.len());
+        (left, Some(left))
+    }
+
+    fn count(self) -> usize {
+        self.len()
+    }
+
+    fn last(mut self) -> Option<Result<Batch>> {
+        self.nth(self.len().checked_sub(1)?)
+    }
+
+    fn nth(&mut self, n: usize) -> Option<Result<Batch>> {
         let (waker, mut next) =
-            (Waker::from(Arc::new(Unpark(thread::current()))), pin!(self.next_async()));
+            (Waker::from(Arc::new(Unpark(thread::current()))), pin!(self.nth_async(n)));
         loop {
             match next.as_mut().poll(&mut Context::from_waker(&waker)) {
                 Poll::Ready(batch) => return batch,
@@ -162,6 +191,8 @@ impl Iterator for Loader {
         }
     }
 }
+
+impl ExactSizeIterator for Loader {}
 
 impl Drop for Loader {
     fn drop(&mut self) {
@@ -173,6 +204,6 @@ impl Drop for Loader {
 
 impl fmt::Debug for Loader {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Loader").field("untaken", &self.untaken).finish_non_exhaustive()
+        f.debug_struct("Loader").field("untaken", &self.len()).finish_non_exhaustive()
     }
 }

@@ -1,4 +1,7 @@
 //! The thread that grants memory in batch order, uploads, and delivers.
+//!
+//! It knows a batch by its *position*, which counts the batches that were begun before it. That is the
+//! batch's own number until the consumer skips some.
 
 use std::{
     collections::{BTreeMap, VecDeque},
@@ -13,7 +16,8 @@ use cudarc::driver::CudaStream;
 
 use super::{
     Batch,
-    batch::{Layout, Memory},
+    batch::Memory,
+    draft::Filled,
     outbox::{Delivery, Outbox},
 };
 use crate::{DeviceLease, DevicePool, InFlight, Lease, Pool, Result};
@@ -21,14 +25,14 @@ use crate::{DeviceLease, DevicePool, InFlight, Lease, Pool, Result};
 pub(super) enum Message {
     /// A worker has laid out its batch.
     Wants {
-        index: usize,
+        position: usize,
         bytes: usize,
         reply: Sender<Result<Lease<u8>>>,
     },
     /// A worker's function has returned, whether or not it asked for memory.
     Filled {
-        index: usize,
-        outcome: Result<(Lease<u8>, Layout)>,
+        position: usize,
+        outcome: Result<Filled>,
     },
     /// Memory has come free, a copy has ended, or the consumer has begun to wait.
     Look,
@@ -42,7 +46,7 @@ struct Slot {
     /// Its length, once that is known.
     bytes: Option<usize>,
     reply: Option<Sender<Result<Lease<u8>>>>,
-    filled: Option<Result<(Lease<u8>, Layout)>>,
+    filled: Option<Result<Filled>>,
     on_device: Option<Result<DeviceLease<u8>>>,
 }
 
@@ -50,12 +54,12 @@ type Request<'a, L> = Pin<Box<dyn Future<Output = Result<L>> + 'a>>;
 
 /// Whose turn it is for one pool's memory, and that batch's request if it has to wait.
 struct Turn<'a, L> {
-    index: usize,
+    position: usize,
     request: Option<(Request<'a, L>, Instant)>,
 }
 
 impl<'a, L> Turn<'a, L> {
-    const FIRST: Self = Turn { index: 0, request: None };
+    const FIRST: Self = Turn { position: 0, request: None };
 
     /// Asks for the memory, unless it has already. The turn passes on with the answer.
     fn poll<F: Future<Output = Result<L>> + 'a>(
@@ -72,12 +76,12 @@ impl<'a, L> Turn<'a, L> {
     }
 
     fn pass(&mut self) {
-        (self.index, self.request) = (self.index + 1, None);
+        (self.position, self.request) = (self.position + 1, None);
     }
 
     /// Since when this batch has been waiting for memory, if it is its turn.
-    fn waits_since(&self, index: usize) -> Option<Instant> {
-        self.request.as_ref().filter(|_| self.index == index).map(|&(_, since)| since)
+    fn waits_since(&self, position: usize) -> Option<Instant> {
+        self.request.as_ref().filter(|_| self.position == position).map(|&(_, since)| since)
     }
 }
 
@@ -95,8 +99,8 @@ struct Dispatcher<'a> {
     slots: BTreeMap<usize, Slot>,
     host: Turn<'a, Lease<u8>>,
     device: Turn<'a, DeviceLease<u8>>,
-    /// Oldest first, which is the order in which they end.
-    uploads: VecDeque<(InFlight<Lease<u8>>, Batch)>,
+    /// With their positions, and oldest first, which is the order in which they end.
+    uploads: VecDeque<(InFlight<Lease<u8>>, usize, Batch)>,
     /// Batches that wait only for earlier ones.
     finished: BTreeMap<usize, Result<Batch>>,
     delivered: usize,
@@ -134,14 +138,14 @@ pub(super) fn run(
         };
         for message in first.into_iter().chain(inbox.1.try_iter()) {
             match message {
-                Message::Wants { index, bytes, reply } => {
-                    let slot = dispatcher.slots.entry(index).or_default();
+                Message::Wants { position, bytes, reply } => {
+                    let slot = dispatcher.slots.entry(position).or_default();
                     (slot.bytes, slot.reply) = (Some(bytes), Some(reply));
                 }
-                Message::Filled { index, outcome } => {
-                    let slot = dispatcher.slots.entry(index).or_default();
+                Message::Filled { position, outcome } => {
+                    let slot = dispatcher.slots.entry(position).or_default();
                     // A batch that failed needs no device memory.
-                    slot.bytes = Some(outcome.as_ref().map_or(0, |(lease, _)| lease.len()));
+                    slot.bytes = Some(outcome.as_ref().map_or(0, |filled| filled.lease.len()));
                     slot.filled = Some(outcome);
                 }
                 Message::Look => {}
@@ -161,7 +165,7 @@ impl Dispatcher<'_> {
         while let Some(first) = self.finished.first_entry()
             && (*first.key() == self.delivered || !self.settings.in_order)
         {
-            self.outbox.deliver(Delivery::Batch(first.remove()));
+            self.outbox.deliver(Delivery::Batch(*first.key(), first.remove()));
             self.delivered += 1;
         }
         self.watch_for_timeout()
@@ -170,7 +174,7 @@ impl Dispatcher<'_> {
     fn grant_host_memory(&mut self) {
         let pool = &self.settings.pool;
         while let Some(Slot { bytes: Some(bytes), reply, .. }) =
-            self.slots.get_mut(&self.host.index)
+            self.slots.get_mut(&self.host.position)
         {
             let Some(worker) = reply else {
                 self.host.pass();
@@ -186,8 +190,8 @@ impl Dispatcher<'_> {
 
     fn grant_device_memory(&mut self) {
         let Some((device, stream)) = &self.settings.device else { return };
-        while self.device.index < self.host.index
-            && let Some(slot) = self.slots.get_mut(&self.device.index)
+        while self.device.position < self.host.position
+            && let Some(slot) = self.slots.get_mut(&self.device.position)
         {
             let bytes = slot.bytes.unwrap_or(0);
             if bytes == 0 {
@@ -202,10 +206,10 @@ impl Dispatcher<'_> {
 
     fn upload_filled(&mut self) {
         let stream = self.settings.device.as_ref().map(|(_, stream)| stream);
-        let granted = if stream.is_some() { self.device.index } else { self.host.index };
-        for (index, slot) in self.slots.extract_if(..granted, |_, slot| slot.filled.is_some()) {
-            let upload =
-                slot.filled.expect("it was chosen for that").and_then(|(lease, layout)| {
+        let granted = if stream.is_some() { self.device.position } else { self.host.position };
+        for (position, slot) in self.slots.extract_if(..granted, |_, slot| slot.filled.is_some()) {
+            let upload = slot.filled.expect("it was chosen for that").and_then(
+                |Filled { index, lease, layout }| {
                     let (copy, memory) = match slot.on_device.transpose()?.zip(stream) {
                         Some((mut on_device, stream)) => {
                             let copy = lease.upload(&mut on_device, stream);
@@ -217,10 +221,11 @@ impl Dispatcher<'_> {
                         None => (None, Memory::Host(lease)),
                     };
                     Ok((copy, Batch { index, layout, memory }))
-                });
+                },
+            );
             match upload {
-                Ok((Some(copy), batch)) => self.uploads.push_back((copy, batch)),
-                finished => _ = self.finished.insert(index, finished.map(|(_, batch)| batch)),
+                Ok((Some(copy), batch)) => self.uploads.push_back((copy, position, batch)),
+                finished => _ = self.finished.insert(position, finished.map(|(_, batch)| batch)),
             }
         }
     }
@@ -228,11 +233,11 @@ impl Dispatcher<'_> {
     /// A batch is delivered only once its copy has ended, so the depth bounds host memory too, however
     /// far the consumer runs ahead of the GPU.
     fn finish_uploads(&mut self) {
-        while let Some((copy, _)) = self.uploads.front_mut()
+        while let Some((copy, ..)) = self.uploads.front_mut()
             && let Poll::Ready(ended) = Pin::new(copy).poll(&mut Context::from_waker(&self.waker))
-            && let Some((_, batch)) = self.uploads.pop_front()
+            && let Some((_, position, batch)) = self.uploads.pop_front()
         {
-            self.finished.insert(batch.index, ended.map(|_| batch));
+            self.finished.insert(position, ended.map(|_| batch));
         }
     }
 

@@ -13,6 +13,7 @@ use crossbeam::channel::{self, Sender};
 use super::{
     batch::{Entry, Layout},
     dispatcher::Message,
+    schedule::Job,
 };
 use crate::{Error, Lease, Packer, Result, WorkResult};
 
@@ -29,15 +30,25 @@ use crate::{Error, Lease, Packer, Result, WorkResult};
 /// ```
 #[must_use = "a batch is empty unless it is leased"]
 pub struct Draft<'a> {
-    index: usize,
+    job: Job,
     packer: Packer<'static>,
     layout: Layout,
     dispatcher: &'a Sender<Message>,
     /// Where the worker finds the batch afterwards.
     leased: &'a mut Option<(Lease<u8>, Layout)>,
+    /// Whether each part has been taken. The worker keeps this, so that forgetting the `Parts` skips nothing.
+    taken: &'a mut Vec<bool>,
+}
+
+/// A batch whose function has returned.
+pub(super) struct Filled {
+    pub(super) index: usize,
+    pub(super) lease: Lease<u8>,
+    pub(super) layout: Layout,
 }
 
 /// The parts of a batch that is being filled, from [`Draft::lease`]. All can be written at once.
+/// A part that is never taken is zeros in the batch.
 ///
 /// ```
 /// # fn f(mut parts: pinpool::Parts<'_>) -> pinpool::Result<()> {
@@ -51,6 +62,7 @@ pub struct Draft<'a> {
 pub struct Parts<'a> {
     layout: &'a Layout,
     untaken: Vec<Option<&'a mut [u8]>>,
+    taken: &'a mut [bool],
 }
 
 impl<'a> Draft<'a> {
@@ -67,41 +79,45 @@ impl<'a> Draft<'a> {
     }
 
     /// Leases the batch. It waits until every earlier batch has been leased, and then for room, so
-    /// call it as early as the lengths are known. The parts are not cleared.
+    /// call it as early as the lengths are known.
     ///
     /// # Errors
     ///
     /// [`Error::TooLarge`] if the host pool can never hold the batch. [`Error::Invalid`] if two
     /// parts have one name, or if the loader has been dropped.
     pub fn lease(self) -> Result<Parts<'a>> {
-        let Draft { index, packer, layout, dispatcher, leased } = self;
+        let Draft { job: Job { position, index }, packer, layout, dispatcher, leased, taken } =
+            self;
         let mut names = Vec::from_iter(layout.0.iter().map(|entry| &entry.name));
         names.sort_unstable();
         if let Some([name, _]) = names.array_windows().find(|[first, second]| first == second) {
             return Err(Error::invalid(format!("batch {index} has two parts named {name:?}")));
         }
         let (reply, granted) = channel::bounded(1);
-        _ = dispatcher.send(Message::Wants { index, bytes: packer.len(), reply });
+        _ = dispatcher.send(Message::Wants { position, bytes: packer.len(), reply });
         let lease = granted.recv().map_err(|_| Error::invalid("the loader has been dropped"))??;
 
         let (lease, layout) = leased.insert((lease, layout));
-        let (mut rest, mut taken) = (&mut lease[..], 0);
+        let (mut rest, mut done) = (&mut lease[..], 0);
         let split_off = |Entry { bytes, .. }: &Entry| {
-            let with_gap = rest.split_off_mut(..bytes.end - taken)?;
-            Some(&mut with_gap[bytes.start - std::mem::replace(&mut taken, bytes.end)..])
+            let with_gap = rest.split_off_mut(..bytes.end - done)?;
+            Some(&mut with_gap[bytes.start - std::mem::replace(&mut done, bytes.end)..])
         };
-        Ok(Parts { untaken: layout.0.iter().map(split_off).collect(), layout })
+        taken.resize(layout.0.len(), false);
+        Ok(Parts { untaken: layout.0.iter().map(split_off).collect(), layout, taken })
     }
 }
 
 impl<'a> Parts<'a> {
-    /// Takes out the part with this name.
+    /// Takes out the part with this name. It is not cleared, so write all of it.
     ///
     /// # Errors
     ///
     /// [`Error::Invalid`] if there is none, if it is not of `T`, or if it has been taken already.
     pub fn take<T: Pod>(&mut self, name: &str) -> Result<&'a mut [T]> {
-        match self.untaken[self.layout.find::<T>(name)?].take() {
+        let part = self.layout.find::<T>(name)?;
+        self.taken[part] = true;
+        match self.untaken[part].take() {
             Some([]) => Ok(&mut []),
             Some(bytes) => Ok(bytemuck::cast_slice_mut(bytes)),
             None => Err(Error::invalid(format!("the part {name:?} has been taken already"))),
@@ -109,17 +125,38 @@ impl<'a> Parts<'a> {
     }
 }
 
+impl Filled {
+    pub(super) fn empty(index: usize) -> Filled {
+        Filled { index, lease: Lease::empty(), layout: Layout::default() }
+    }
+
+    /// Zeroes all that the function never had: the parts that it did not take, and the gaps.
+    fn new(index: usize, mut lease: Lease<u8>, layout: Layout, taken: &[bool]) -> Filled {
+        let mut done = 0;
+        for (Entry { bytes, .. }, _) in layout.0.iter().zip(taken).filter(|(_, taken)| **taken) {
+            lease[done..bytes.start].fill(0);
+            done = bytes.end;
+        }
+        lease[done..].fill(0);
+        Filled { index, lease, layout }
+    }
+}
+
 /// Runs the user's function for one batch. A batch that it does not lease has no parts.
 pub(super) fn fill(
-    index: usize,
+    job: Job,
     function: &impl Fn(usize, Draft<'_>) -> WorkResult,
     dispatcher: &Sender<Message>,
-) -> Result<(Lease<u8>, Layout)> {
-    let (packer, layout, mut leased) = (Packer::new(), Layout::default(), None);
-    let draft = Draft { index, packer, layout, dispatcher, leased: &mut leased };
+) -> Result<Filled> {
+    let (index, packer, layout) = (job.index, Packer::new(), Layout::default());
+    let (mut leased, mut taken) = (None, Vec::new());
+    let draft = Draft { job, packer, layout, dispatcher, leased: &mut leased, taken: &mut taken };
     // The batch that a panic leaves half written is thrown away.
     match panic::catch_unwind(AssertUnwindSafe(|| function(index, draft))) {
-        Ok(Ok(())) => Ok(leased.unwrap_or_else(|| (Lease::empty(), Layout::default()))),
+        Ok(Ok(())) => Ok(match leased {
+            Some((lease, layout)) => Filled::new(index, lease, layout, &taken),
+            None => Filled::empty(index),
+        }),
         Ok(Err(cause)) => {
             Err(cause.downcast().map_or_else(|cause| Error::Batch { index, cause }, |own| *own))
         }
@@ -136,7 +173,7 @@ fn describe(panic: &(dyn Any + Send)) -> String {
 impl fmt::Debug for Draft<'_> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let mut f = f.debug_struct("Draft");
-        f.field("index", &self.index).field("parts", &self.layout).finish_non_exhaustive()
+        f.field("index", &self.job.index).field("parts", &self.layout).finish_non_exhaustive()
     }
 }
 

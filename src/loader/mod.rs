@@ -12,6 +12,7 @@ mod consumer;
 mod dispatcher;
 mod draft;
 mod outbox;
+mod schedule;
 
 pub use batch::Batch;
 pub use builder::LoaderBuilder;

@@ -16,7 +16,7 @@ pub(super) struct Outbox(Mutex<Contents>);
 
 #[derive(Default)]
 struct Contents {
-    ready: VecDeque<Result<Batch>>,
+    ready: VecDeque<Delivery>,
     /// The consumer, and since when it has been waiting.
     waiting: Option<(Waker, Instant)>,
     /// The error that ends this wait. It stands for no batch.
@@ -24,7 +24,8 @@ struct Contents {
 }
 
 pub(super) enum Delivery {
-    Batch(Result<Batch>),
+    /// A batch, after its position.
+    Batch(usize, Result<Batch>),
     Timeout(Error),
 }
 
@@ -33,7 +34,7 @@ impl Outbox {
         let mut contents = self.0.lock();
         let waiting = contents.waiting.take();
         match delivery {
-            Delivery::Batch(batch) => contents.ready.push_back(batch),
+            Delivery::Batch(..) => contents.ready.push_back(delivery),
             Delivery::Timeout(error) => contents.timeout = waiting.is_some().then_some(error),
         }
         drop(contents);
@@ -49,7 +50,7 @@ impl Outbox {
         let waker = context.waker().clone();
         let mut contents = self.0.lock();
         let timeout = contents.timeout.take().map(Delivery::Timeout);
-        if let Some(delivery) = contents.ready.pop_front().map(Delivery::Batch).or(timeout) {
+        if let Some(delivery) = contents.ready.pop_front().or(timeout) {
             return Poll::Ready(delivery);
         }
         let since = contents.waiting.as_ref().map_or_else(Instant::now, |&(_, since)| since);

@@ -50,7 +50,121 @@ fn with_limits(host: usize, device: usize) -> (LoaderBuilder, Pool, DevicePool) 
     (pool.loader().workers(4).device(&device, &context.new_stream().unwrap()), pool, device)
 }
 
+/// A loader of `mixed` batches with a depth of four, and the numbers that its function has been called for.
+fn watched(builder: LoaderBuilder, count: usize) -> (Loader, impl Fn() -> Vec<usize>) {
+    let calls = Arc::new(Mutex::new(Vec::new()));
+    let theirs = Arc::clone(&calls);
+    let fill = move |index, draft: Draft<'_>| {
+        theirs.lock().unwrap().push(index);
+        mixed(index, draft)
+    };
+    (builder.workers(2).depth(4).start(count, fill).unwrap(), move || calls.lock().unwrap().clone())
+}
+
 tests!(
+    #[needs(Driver)]
+    fn a_part_that_is_not_taken_is_zeros() {
+        const NAMES: [&str; 3] = ["a", "b", "c"];
+        // The bits of a batch's number say which parts it takes, and the first takes all.
+        let takes = |index: usize, part: usize| index >> part & 1 == 0;
+        let fill = move |index, draft: Draft<'_>| {
+            let draft = NAMES.into_iter().fold(draft, |draft, name| draft.part::<u8>(name, 1300));
+            let mut parts = draft.lease()?;
+            for (part, name) in NAMES.into_iter().enumerate() {
+                match takes(index, part) {
+                    true => parts.take(name)?.fill(7_u8),
+                    false => assert!(parts.take::<u32>(name).is_err()),
+                }
+            }
+            Ok(())
+        };
+        for builder in [reserved(8 * KIB).loader(), with_limits(8 * KIB, 8 * KIB).0] {
+            for index in 0..8 {
+                let fill = move |number: usize, draft: Draft<'_>| fill(number * index, draft);
+                let batch =
+                    builder.start(2, fill).unwrap().map(Result::unwrap).fold(None, |_, batch| {
+                        Some(NAMES.map(|name| batch.to_vec::<u8>(name).unwrap()))
+                    });
+                for (part, bytes) in batch.unwrap().iter().enumerate() {
+                    assert_all(bytes, if takes(index, part) { 7 } else { 0 });
+                }
+            }
+        }
+    }
+
+    #[needs(Driver)]
+    fn skipping_fills_only_the_batches_under_way() {
+        type Way = fn(Loader) -> Vec<usize>;
+        fn all(batches: impl IntoIterator<Item = Result<Batch>>) -> Vec<usize> {
+            batches.into_iter().map(check_mixed).collect()
+        }
+        let ways: [(Way, &[usize]); 9] = [
+            (|loader| all(loader.skip(500)), &[500, 501, 502]),
+            (|loader| loader.skip(502).fold(vec![], |_, batch| all([batch])), &[502]),
+            (|mut loader| all(loader.by_ref().skip(501)), &[501, 502]),
+            (|mut loader| all(loader.nth(502)), &[502]),
+            (|mut loader| all(block_on(loader.nth_async(502))), &[502]),
+            (|loader| all(loader.last()), &[502]),
+            (|loader| all(loader.skip(usize::MAX)), &[]),
+            (|mut loader| all(loader.nth(503).or(loader.next())), &[]),
+            (|loader| Vec::with_capacity(loader.count()), &[]),
+        ];
+        for builder in [unpinned(MIB).loader(), with_limits(4 * KIB, 4 * KIB).0] {
+            for (way, expected) in ways {
+                let (loader, calls) = watched(builder.clone(), 503);
+                assert_eq!(way(loader), expected);
+                let mut later = Vec::from_iter(calls().into_iter().filter(|&index| index >= 4));
+                later.sort_unstable();
+                assert_eq!(later, expected);
+            }
+            let (loader, calls) = watched(builder, 503);
+            assert_eq!(all(loader.step_by(100)), [0, 100, 200, 300, 400, 500]);
+            assert!(calls().iter().all(|index| index % 100 <= 4), "{:?}", calls());
+        }
+    }
+
+    #[needs(Nothing)]
+    fn a_skipped_batch_that_no_worker_has_is_not_filled_and_its_error_is_dropped() {
+        let ((has_begun, begun), (release, released)) = (mpsc::channel(), mpsc::channel::<()>());
+        let released = Mutex::new(released);
+        let fill = move |index, draft: Draft<'_>| {
+            has_begun.send(index)?;
+            if index == 0 {
+                released.lock().unwrap().recv()?;
+            }
+            mixed(index, draft)
+        };
+        let loader = unpinned(MIB).loader().workers(1).depth(8).start(7, fill).unwrap();
+        assert_eq!(begun.recv(), Ok(0));
+        let rest = loader.skip(5);
+        drop(release);
+        assert!(rest.map(check_mixed).eq(5..7) && begun.iter().eq(5..7));
+    }
+
+    #[needs(Nothing)]
+    fn any_mix_of_skips_gives_the_batches_and_the_length_that_a_range_would() {
+        for seed in search_seeds(100) {
+            let (mut rng, pool) = (fastrand::Rng::with_seed(seed), unpinned(64 * KIB));
+            let (count, in_order) = (rng.usize(..30), rng.bool());
+            let (mut loader, _) = watched(pool.loader().in_order(in_order), count);
+            let mut left = Vec::from_iter(0..count);
+            while !left.is_empty() {
+                assert_eq!(loader.size_hint(), (left.len(), Some(left.len())), "seed {seed}");
+                let n = rng.usize(..7) * rng.usize(..2);
+                left.drain(..n.min(left.len()));
+                let Some(index) = loader.nth(n).map(check_mixed) else { break };
+                let at = left.binary_search(&index).unwrap_or_else(|_| panic!("seed {seed}"));
+                assert!(at == 0 || !in_order, "seed {seed}");
+                left.remove(at);
+            }
+            assert!(left.is_empty() && loader.len() == 0 && loader.next().is_none(), "seed {seed}");
+            drop(loader);
+            assert_eq!(pool.stats().leased, 0);
+        }
+        let start = || unpinned(MIB).loader().start(10, mixed).unwrap();
+        assert_eq!([start().count(), start().skip(3).len(), start().step_by(4).len()], [10, 7, 3]);
+    }
+
     #[needs(Nothing)]
     fn an_unpinned_pool_yields_host_batches_in_order() {
         let pool = unpinned(MIB);
@@ -207,6 +321,7 @@ tests!(
                 assert!(
                     matches!(error, Error::Timeout { pool, timeout: BRIEF, requested: MIB, .. } if pool == kind)
                 );
+                assert_eq!(loader.len(), 3);
             }
             // A wait that is given up leaves no error behind.
             assert!(poll_once(&mut Box::pin(loader.next_async())).is_pending());
@@ -296,7 +411,7 @@ tests!(
         let mut loader = pool.loader().workers(2).depth(3).start(5, fill).unwrap();
         loader.nth(1).unwrap().unwrap();
         eventually("they drop the function", || Arc::strong_count(&held) == 1);
-        assert_eq!(loader.count(), 3);
+        assert_eq!(loader.flatten().count(), 3);
     }
 
     #[needs(Nothing)]
