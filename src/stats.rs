@@ -156,4 +156,6 @@ pub struct Audit {
     /// How many blocks of each size are out of the heap.
     pub taken: std::collections::BTreeMap<usize, usize>,
     pub cached: Vec<std::ops::Range<usize>>,
+    /// How often the pool has looked at a waiter in its queue.
+    pub looks_at_waiters: u64,
 }

@@ -66,6 +66,9 @@ pub(super) struct Queue {
     pub(super) grower: Option<u64>,
     /// The wakers of waiters that have an outcome, to be called once the lock is released.
     pub(super) to_wake: Vec<Waker>,
+    /// How often a waiter has been looked at, which is how tests measure the queue's cost.
+    #[cfg(feature = "__audit")]
+    pub(super) looks: Cell<u64>,
 }
 
 /// An error, or what makes one: naming a fault is a driver call, and so not for under the lock.
@@ -99,6 +102,8 @@ impl Queue {
 
     /// The waiter with this ticket, which is still queued.
     pub(super) fn waiter(&self, ticket: u64) -> &Waiter {
+        #[cfg(feature = "__audit")]
+        self.looks.set(self.looks.get() + 1);
         &self.waiters[&ticket]
     }
 

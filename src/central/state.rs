@@ -201,6 +201,7 @@ impl<T: Tier> State<T> {
             largest_free_run: walk.largest_free_run,
             taken: walk.taken,
             cached: cached.map(Block::range).collect(),
+            looks_at_waiters: self.queue.looks.get(),
         }
     }
 }

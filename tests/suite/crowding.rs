@@ -168,18 +168,31 @@ tests!(
         }
     }
 
-    /// With a cost that grew with the queue, this would outlast the suite's deadline.
+    /// The cost is checked every hundred steps, so that one that grew with the queue fails at once.
     #[needs(Nothing)]
-    fn a_hundred_thousand_futures_queue_and_are_served_in_order() {
-        let pool = reserved(MIB);
+    fn a_hundred_thousand_futures_queue_and_are_served_in_order_at_a_constant_cost() {
+        const MOST_LOOKS_A_STEP: u64 = 100;
+        let (pool, mut steps, mut before) = (reserved(MIB), 0, 0);
+        let mut count_step = || {
+            steps += 1;
+            if steps % 100 == 0 {
+                let looks = pool.audit().looks_at_waiters;
+                let each = (looks - std::mem::replace(&mut before, looks)) / 100;
+                assert!((1..=MOST_LOOKS_A_STEP).contains(&each), "{each} looks at step {steps}");
+            }
+        };
         let mut held = pool.lease::<u8>(MIB).unwrap();
         let sizes = [MIB, 900 * KIB, 600 * KIB].into_iter().cycle().take(100_000);
         let mut futures: Vec<_> = sizes.map(|len| Box::pin(pool.lease_async::<u8>(len))).collect();
-        assert!(futures.iter_mut().all(|future| poll_once(future).is_pending()));
+        for future in &mut futures {
+            assert!(poll_once(future).is_pending());
+            count_step();
+        }
         for mut future in futures {
             drop(held);
             let Poll::Ready(lease) = poll_once(&mut future) else { panic!("the oldest waits") };
             held = lease.unwrap();
+            count_step();
         }
     }
 

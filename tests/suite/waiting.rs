@@ -1,7 +1,11 @@
 //! Who waits for what, and in which order.
 
 use std::{
-    sync::atomic::{AtomicBool, Ordering::SeqCst},
+    sync::{
+        Mutex,
+        atomic::{AtomicBool, Ordering::SeqCst},
+        mpsc,
+    },
     task::Poll,
     time::Instant,
 };
@@ -203,12 +207,49 @@ tests!(
         assert_eq!((pool.stats().leased, pool.stats().cached), (0, MIB));
     }
 
+    /// One thread drops the only block while another asks for it. Once both calls have returned, the
+    /// request has the block or has been woken.
     #[needs(Nothing)]
     fn no_wake_up_is_lost() {
+        let (pool, (to_drop, leases), (has_dropped, drops)) =
+            (reserved(4 * KIB), mpsc::channel::<Lease<u8>>(), mpsc::channel());
+        let dropper = thread::spawn(move || {
+            leases.into_iter().map(drop).for_each(|()| has_dropped.send(()).unwrap());
+        });
+        let (mut held, mut waits) = (pool.lease::<u8>(4 * KIB).unwrap(), 0);
+        for round in 0..20_000 {
+            let (wakes, mut request) =
+                (Arc::<Wakes>::default(), Box::pin(pool.lease_async(4 * KIB)));
+            // Some rounds queue before the drop, whatever the scheduler does.
+            assert!(round % 100 != 0 || wakes.poll(&mut request).is_pending());
+            to_drop.send(held).unwrap();
+            (0..round % 300).for_each(|_| std::hint::spin_loop());
+            let mut outcome = wakes.poll(&mut request);
+            drops.recv().unwrap();
+            if outcome.is_pending() {
+                assert!(wakes.count() > 0, "the waiter of round {round} was not woken");
+                (outcome, waits) = (wakes.poll(&mut request), waits + 1);
+            }
+            let Poll::Ready(lease) = outcome else { panic!("round {round} woke it for nothing") };
+            held = lease.unwrap();
+        }
+        drop(to_drop);
+        dropper.join().unwrap();
+        assert!(waits > 0, "no request had to wait");
+    }
+
+    /// With no timeout to end its sleep, a thread that is not woken hangs the test.
+    #[needs(Nothing)]
+    fn no_wake_up_of_a_sleeping_thread_is_lost() {
         let pool = reserved(4 * KIB);
-        on_threads(4, |_| {
-            for _ in 0..20_000 {
-                drop(pool.lease_timeout::<u8>(4 * KIB, Duration::from_secs(20)).unwrap());
+        let held = Mutex::new(pool.lease::<u8>(4 * KIB).ok());
+        on_threads(5, |index| match index {
+            0 => {
+                eventually("all four sleep", || pool.stats().waits == 4);
+                held.lock().unwrap().take();
+            }
+            _ => {
+                (0..20_000).for_each(|_| drop(pool.lease_timeout::<u8>(4 * KIB, FOREVER).unwrap()))
             }
         });
     }
