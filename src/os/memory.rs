@@ -141,15 +141,17 @@ pub(crate) fn page_size() -> usize {
 }
 
 /// Takes the page faults of `range` in one call, which is faster than one at a time. It is only a hint,
-/// which kernels before 5.14 ignore.
-pub(crate) fn populate(_range: Range<usize>, _for_writing: bool) {
+/// which kernels before 5.14 ignore, and it says whether it was taken.
+pub(crate) fn populate(_range: Range<usize>, _for_writing: bool) -> bool {
+    #[cfg(not(target_os = "linux"))]
+    return false;
     #[cfg(target_os = "linux")]
     {
         let advice =
             if _for_writing { libc::MADV_POPULATE_WRITE } else { libc::MADV_POPULATE_READ };
         let start = _range.start & !(4 * crate::KIB - 1);
         // SAFETY: this advice changes no byte and no mapping, and a bad range is only an error.
-        unsafe { libc::madvise(start as *mut _, _range.end - start, advice) };
+        unsafe { libc::madvise(start as *mut _, _range.end - start, advice) == 0 }
     }
 }
 
@@ -161,7 +163,7 @@ pub(crate) fn collapse(_range: Range<usize>) {
         // The libc crate has this number only for glibc.
         const MADV_COLLAPSE: i32 = 25;
         // The kernel skips a huge page of which no part has been touched.
-        _range.clone().step_by(HUGE_PAGE).for_each(|page| populate(page..page + 1, true));
+        _range.clone().step_by(HUGE_PAGE).for_each(|page| _ = populate(page..page + 1, true));
         // SAFETY: this advice changes no byte and no address, and a bad range is only an error.
         unsafe { libc::madvise(_range.start as *mut _, _range.len(), MADV_COLLAPSE) };
     }

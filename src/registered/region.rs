@@ -58,7 +58,7 @@ impl Builder {
                 "a pool needs a whole page of 4 KiB, and the region and the limit leave it {usable} bytes"
             )))
         } else {
-            threads::in_parallel(chunk.clone(), |part| memory::populate(part, true));
+            threads::in_parallel(chunk.clone(), |part| _ = memory::populate(part, true));
             // SAFETY: the owner keeps the bytes mapped, and is dropped only after they are unregistered.
             unsafe { Registration::new(context, chunk.clone(), flags) }
         };

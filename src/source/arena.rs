@@ -1,6 +1,11 @@
 //! Chunks of one sparse file in memory, which other processes map too.
 
-use std::{collections::BTreeMap, fs::File, ops::Range, sync::Arc};
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    fs::File,
+    ops::Range,
+    sync::Arc,
+};
 
 use cudarc::driver::CudaContext;
 use parking_lot::Mutex;
@@ -23,9 +28,34 @@ pub(crate) struct Arena {
     pub(crate) file: Arc<File>,
     mapping: Mapping,
     shape: Shape,
-    /// `None` if the memory is not pinned.
-    pinner: Option<Pinner>,
+    node: Option<u32>,
+    /// Held for the whole of each change to the chunks, so that none is missed when pinning begins.
+    pinning: Mutex<Pinning>,
     contents: Mutex<Contents>,
+}
+
+#[derive(Default)]
+struct Pinning {
+    /// `None` while the memory is not pinned.
+    pinner: Option<Pinner>,
+    /// The address of each chunk that is pinned.
+    pinned: BTreeSet<usize>,
+}
+
+impl Pinning {
+    /// # Safety
+    ///
+    /// As for [`Pinner::pin`].
+    unsafe fn pin(&mut self, chunk: Range<usize>, is_new: bool) -> Result<()> {
+        if let Some(pinner) = &self.pinner
+            && !self.pinned.contains(&chunk.start)
+        {
+            // SAFETY: the two contracts are the same.
+            unsafe { pinner.pin(chunk.clone(), is_new)? };
+            self.pinned.insert(chunk.start);
+        }
+        Ok(())
+    }
 }
 
 /// How long the file is, and where chunks may start.
@@ -73,15 +103,14 @@ impl Arena {
         context: Option<&Arc<CudaContext>>,
         node: Option<u32>,
     ) -> Result<Arena> {
-        context.map_or(Ok(()), |_| driver::check_process())?;
         let shape = Shape::for_limit(limit.min(memory::usable()?) / PAGE * PAGE);
         let failed = |cause| Error::Connection { action: "make the shared memory", cause };
         let file = memory::memory_file(shape.len).map_err(failed)?;
         // SAFETY: the file goes only to producers, whose contract is to write nothing but their own blocks.
         let mapping = unsafe { Mapping::of(&file) }.map_err(failed)?;
-        let pinner =
-            context.map(|context| Pinner::of_shared_memory(context, node_for(context, node)));
-        Ok(Arena { file: Arc::new(file), mapping, shape, pinner, contents: Mutex::default() })
+        let (pinning, contents) = Default::default();
+        let arena = Arena { file: Arc::new(file), mapping, shape, node, pinning, contents };
+        context.map_or(Ok(()), |context| arena.pin_from_now_on(context)).map(|()| arena)
     }
 
     /// The address of the file's first byte.
@@ -117,6 +146,7 @@ impl Chunks for Arena {
     }
 
     fn acquire(&self, _: Option<usize>, len: usize) -> Result<usize> {
+        let mut pinning = self.pinning.lock();
         let (mut contents, mut offset) = (self.contents.lock(), 0);
         for (&start, end) in &contents.chunks {
             if start - offset >= len {
@@ -134,17 +164,29 @@ impl Chunks for Arena {
         // SAFETY: these bytes are in the mapping, and were a gap, which no one uses.
         unsafe { memory::fill(addr..addr + dirty, 0) };
         // SAFETY: the chunk is zeroed and in no one's use, and a source with a pinned chunk is never dropped.
-        let pinned =
-            self.pinner.as_ref().map_or(Ok(()), |pinner| unsafe { pinner.pin(addr..addr + len) });
+        let pinned = unsafe { pinning.pin(addr..addr + len, true) };
         pinned.map(|()| addr).inspect_err(|_| self.empty(offset, len))
     }
 
     unsafe fn release(&self, chunk: Range<usize>) -> Result<()> {
-        if let Some(pinner) = &self.pinner {
-            // SAFETY: `acquire` pinned the chunk, and no copy uses it.
+        let Pinning { pinner, pinned } = &mut *self.pinning.lock();
+        if let Some(pinner) = pinner.as_ref().filter(|_| pinned.contains(&chunk.start)) {
+            // SAFETY: the chunk was pinned, and no copy uses it.
             unsafe { pinner.unpin(chunk.start)? };
+            pinned.remove(&chunk.start);
         }
         self.empty(chunk.start - self.base(), chunk.len());
         Ok(())
+    }
+
+    fn pin_from_now_on(&self, context: &Arc<CudaContext>) -> Result<()> {
+        driver::check_process()?;
+        let (mut pinning, node) = (self.pinning.lock(), node_for(context, self.node));
+        pinning.pinner.get_or_insert_with(|| Pinner::of_shared_memory(context, node));
+        let chunks = self.contents.lock().chunks.clone();
+        chunks.into_iter().try_for_each(|(start, end)| {
+            // SAFETY: the chunk is in the mapping, and a source with a pinned chunk is never dropped.
+            unsafe { pinning.pin(self.base() + start..self.base() + end, false) }
+        })
     }
 }

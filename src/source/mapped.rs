@@ -39,8 +39,9 @@ impl Pinner {
 
     /// # Safety
     ///
-    /// The chunk is zeroed, writable memory that nothing uses yet. It stays mapped until `unpin` succeeds.
-    pub(super) unsafe fn pin(&self, chunk: Range<usize>) -> Result<()> {
+    /// The chunk is writable memory, and stays mapped until `unpin` succeeds. If it `is_new`, it is zeroed
+    /// and nothing uses it yet.
+    pub(super) unsafe fn pin(&self, chunk: Range<usize>, is_new: bool) -> Result<()> {
         if let Some(node) = self.node
             && let Err(error) = numa::prefer(chunk.clone(), node)
         {
@@ -52,9 +53,10 @@ impl Pinner {
             if self.collapses {
                 memory::collapse(part.clone());
             }
-            memory::populate(part.clone(), true);
-            // SAFETY: each byte is in the chunk, which nothing else uses yet.
-            part.step_by(PAGE).for_each(|page| unsafe { memory::fill(page..page + 1, 0) });
+            if !memory::populate(part.clone(), true) && is_new {
+                // SAFETY: each byte is in the chunk, which is zeroed, and which nothing else uses yet.
+                part.step_by(PAGE).for_each(|page| unsafe { memory::fill(page..page + 1, 0) });
+            }
         });
         // SAFETY: the caller keeps the chunk mapped until it has been unregistered.
         unsafe {
@@ -98,7 +100,7 @@ impl Chunks for Mapped {
         let mapping = (self.map)(len).map_err(|error| Error::out_of_memory(PINNING, len, error))?;
         let addr = mapping.addr;
         // SAFETY: nothing else knows of the new mapping, which is kept until `release` has unpinned it.
-        unsafe { self.pinner.pin(addr..addr + len)? };
+        unsafe { self.pinner.pin(addr..addr + len, true)? };
         self.mappings.lock().insert(addr, mapping);
         Ok(addr)
     }

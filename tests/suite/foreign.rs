@@ -230,6 +230,22 @@ tests!(
         assert_eq!(*copy.wait().unwrap(), [5]);
     }
 
+    #[needs(UnixDriver)]
+    fn a_consumer_is_pinned_later_with_the_blocks_that_are_out() {
+        #[cfg(target_os = "linux")]
+        {
+            let (context, data) = (context(), random(2, 3 * MIB));
+            let consumer = pinpool::ipc::Consumer::unpinned(Pool::builder()).unwrap();
+            let kind = |lease: &Lease<u8>| pointer_info(&context, lease.as_ptr()).unwrap().kind;
+            let early = consumer.pool().lease_from_slice(&data).unwrap();
+            assert_ne!(kind(&early), MemoryKind::Pinned);
+            (0..2).for_each(|_| consumer.pin(&context).unwrap());
+            let late = filled(consumer.pool(), 1, 9 * MIB);
+            assert_eq!([&early, &late].map(kind), [MemoryKind::Pinned; 2]);
+            assert!(*early == *data);
+        }
+    }
+
     #[needs(Collapse)]
     fn shared_memory_lies_on_huge_pages() {
         let builder = Pool::builder().source(Source::Shared).reserve(32 * MIB);
