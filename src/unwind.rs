@@ -14,10 +14,17 @@
 
 use std::panic::{RefUnwindSafe, UnwindSafe};
 
-use crate::{
-    Buffer, DeviceLease, DevicePool, DeviceView, DeviceViewMut, Graph, InFlight, Lease, LeaseBox,
-    Page, PagedCache, PendingSlice, Pod, Pool, Registered, SharedLease, Transfer,
+use crate::cuda::flight::{Buffer, InFlight};
+use crate::jobs::{
+    graph::Graph,
+    paged::{Page, PagedCache, Transfer},
 };
+use crate::pools::{
+    device::{DeviceLease, DevicePool, DeviceView, DeviceViewMut, PendingSlice},
+    host::{Lease, LeaseBox, Pool, SharedLease},
+    registered::Registered,
+};
+use bytemuck::Pod;
 
 macro_rules! unwind_safe {
     ($([$($generics:tt)*] $name:ty,)*) => {$(

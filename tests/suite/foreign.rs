@@ -166,6 +166,35 @@ tests!(
         free(&blocks, next).unwrap();
     }
 
+    #[needs(Linux)]
+    fn a_shared_block_is_kept_for_a_forked_child_and_a_private_one_is_not() {
+        #[cfg(target_os = "linux")]
+        {
+            let (blocks, private) = (RawBlocks::global(), unpinned(MIB));
+            let consumer = pinpool::ipc::Consumer::unpinned(Pool::builder().limit(MIB)).unwrap();
+            let pools = [consumer.pool(), &private];
+            let addresses = pools.map(|pool| blocks.lease_on_host(pool, MIB, None).unwrap());
+            // SAFETY: the child only sleeps until it is killed.
+            let child = unsafe {
+                let child = libc::fork();
+                if child == 0 {
+                    libc::sleep(60);
+                    libc::_exit(0);
+                }
+                child
+            };
+            addresses.into_iter().for_each(|address| free(blocks, address).unwrap());
+            let while_it_lives = pools.map(|pool| pool.stats().leased);
+            // SAFETY: the child is this test's own.
+            unsafe {
+                libc::kill(child, libc::SIGKILL);
+                libc::waitpid(child, std::ptr::null_mut(), 0);
+            }
+            assert_eq!(while_it_lives, [MIB, 0]);
+            free(blocks, blocks.lease_on_host(pools[0], MIB, None).unwrap()).unwrap();
+        }
+    }
+
     #[needs(StandIn)]
     fn a_use_noted_with_the_wrong_device_is_only_an_error() {
         let ((pool, stream), blocks) = (setup(MIB), RawBlocks::new());

@@ -1,7 +1,7 @@
 //! One suite for both drivers: the real one where there is a GPU, and else `tests/sim-cuda`.
 //!
-//! The tests run one at a time, because they shut streams and make the driver fail. Those that the
-//! driver at hand cannot run are reported as ignored.
+//! Tests shut streams and make the driver fail. So on a GPU they run one at a time, and on the stand-in
+//! each has its own process. Those that the driver at hand cannot run are reported as ignored.
 
 #[macro_use]
 mod support;
@@ -11,6 +11,7 @@ mod support;
 mod records;
 
 mod accounting;
+mod borrowed;
 mod buffers;
 mod checkpoints;
 mod contract;
@@ -52,6 +53,7 @@ fn main() -> std::process::ExitCode {
         paged::tests,
         graphs::tests,
         foreign::tests,
+        borrowed::tests,
         loader::tests,
         resizing::tests,
         checkpoints::tests,

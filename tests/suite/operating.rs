@@ -37,6 +37,32 @@ tests!(
         }
     }
 
+    #[needs(Child)]
+    fn child_has_every_setting() {
+        let json = r#"{"limit": 8192, "reserve": 4096, "source": "shared", "numa_node": 3,
+            "release_idle_after": 1.5, "check": true, "scrub": true, "copy_kernel": false}"#;
+        assert_eq!(Config::from_env().unwrap(), from_json(json).unwrap());
+        assert!(!format!("{:?}", Config::from_env()).contains("None"));
+    }
+
+    #[needs(Nothing)]
+    fn every_setting_has_a_variable() {
+        let all = [
+            ("PINPOOL_LIMIT", "8KiB"),
+            ("PINPOOL_RESERVE", "4096"),
+            ("PINPOOL_SOURCE", "shared"),
+            ("PINPOOL_NUMA_NODE", "3"),
+            ("PINPOOL_RELEASE_IDLE_AFTER", "1.5\r"),
+            ("PINPOOL_CHECK", "True"),
+            ("PINPOOL_SCRUB", "1"),
+            ("PINPOOL_COPY_KERNEL", "0"),
+        ];
+        quiet_child("child_has_every_setting", &all);
+        for (key, _) in all {
+            assert_says(&from_env(&[(key, "-1")]), &[key, "\"-1\""]);
+        }
+    }
+
     #[needs(Nothing)]
     fn only_a_variable_that_looks_like_a_setting_is_refused() {
         let misspelt = [
@@ -47,9 +73,7 @@ tests!(
             "pinpool_limit",
             "PINPOOL_Source",
         ];
-        let unread =
-            ["PINPOOL_NUMA_NODE", "PINPOOL_RELEASE_IDLE_AFTER", "PINPOOL_CHECK", "PINPOOL_SCRUB"];
-        for key in misspelt.into_iter().chain(unread) {
+        for key in misspelt {
             assert_says(&from_env(&[(key, "1")]), &[key, "no such variable"]);
         }
         let of_services = [

@@ -12,21 +12,28 @@ use parking_lot::Mutex;
 use pinpool::{Builder, Pool, RawBlocks, Result};
 use pyo3::prelude::*;
 
-use crate::pool::NativePool;
+use crate::{Class, describe, pool::NativePool, settings::Settings};
 
 /// The pool's settings, and the device that the user chose for it.
 static SETTINGS: Mutex<Option<(Builder, Option<usize>)>> = Mutex::new(None);
 /// Built for the first pinned tensor, and never dropped, since tensors can outlive the interpreter.
 static POOL: OnceLock<Pool> = OnceLock::new();
 
-/// As `Hooks` in `shim.cpp`. Those that can fail return null, or the text of the error.
+/// As `Hooks` in `shim.cpp`.
 #[repr(C)]
 struct Hooks {
-    allocate: extern "C" fn(usize, usize, &mut usize) -> *const c_char,
+    allocate: extern "C" fn(usize, usize, &mut usize) -> Failure,
     free: unsafe extern "C" fn(usize) -> usize,
     record: unsafe extern "C" fn(usize, usize, usize) -> bool,
-    empty_cache: extern "C" fn() -> *const c_char,
+    empty_cache: extern "C" fn() -> Failure,
     figures: extern "C" fn(&mut Figures),
+}
+
+/// As `Failure` in `shim.cpp`. The text is null after a success.
+#[repr(C)]
+struct Failure {
+    text: *const c_char,
+    class: Class,
 }
 
 /// As `Figures` in `shim.cpp`.
@@ -47,9 +54,8 @@ pub fn torch_hooks() -> usize {
 }
 
 #[pyfunction]
-pub fn configure_torch(settings: &str, device: Option<usize>) -> PyResult<()> {
-    *SETTINGS.lock() = Some((crate::builder(settings)?, device));
-    Ok(())
+pub fn configure_torch(settings: &Settings, device: Option<usize>) {
+    *SETTINGS.lock() = Some((settings.builder(), device));
 }
 
 /// The pool behind PyTorch's pinned tensors, once there has been one.
@@ -71,22 +77,22 @@ fn pool(device: usize) -> Result<&'static Pool> {
 }
 
 /// The text is valid until this thread's next error.
-fn error_of(call: impl FnOnce() -> Result<()>) -> *const c_char {
+fn error_of(call: impl FnOnce() -> Result<()>) -> Failure {
     thread_local!(static TEXT: RefCell<CString> = RefCell::default());
-    let text = match panic::catch_unwind(AssertUnwindSafe(call)) {
-        Ok(Ok(())) => return ptr::null(),
-        Ok(Err(error)) => error.to_string(),
-        Err(_) => "it panicked".into(),
+    let (class, text) = match panic::catch_unwind(AssertUnwindSafe(call)) {
+        Ok(Ok(())) => return Failure { text: ptr::null(), class: Class::Runtime },
+        Ok(Err(error)) => describe(&error),
+        Err(_) => (Class::Runtime, "it panicked".into()),
     };
     let keep = |kept: &RefCell<CString>| {
         kept.replace(CString::new(text).unwrap_or_default());
         kept.borrow().as_ptr()
     };
-    TEXT.try_with(keep).unwrap_or(c"its thread is ending".as_ptr())
+    Failure { text: TEXT.try_with(keep).unwrap_or(c"its thread is ending".as_ptr()), class }
 }
 
 /// `device` is where to open the pool, if this is the first tensor.
-extern "C" fn allocate(bytes: usize, device: usize, address: &mut usize) -> *const c_char {
+extern "C" fn allocate(bytes: usize, device: usize, address: &mut usize) -> Failure {
     error_of(|| {
         *address = RawBlocks::global().lease_on_host(pool(device)?, bytes, None)?;
         Ok(())
@@ -108,7 +114,7 @@ unsafe extern "C" fn record(address: usize, device: usize, stream: usize) -> boo
 }
 
 /// Entering a graph's capture calls this, so the reserve stays, as PyTorch's own does.
-extern "C" fn empty_cache() -> *const c_char {
+extern "C" fn empty_cache() -> Failure {
     // A forked child sees no chunks.
     let pool = POOL.get().filter(|pool| !pool.chunks().is_empty());
     error_of(|| {

@@ -10,8 +10,9 @@ use pinpool::{
 use pyo3::{exceptions::PyValueError, prelude::*, types::PyDict};
 
 use crate::{
-    builder, exception,
+    exception,
     pool::{Block, NativePool, array_interface},
+    settings::Settings,
 };
 
 /// It is `None` only while it drops.
@@ -22,8 +23,8 @@ pub struct Consumer(Option<ipc::Consumer>);
 impl Consumer {
     /// The memory is not pinned until `pin` is called.
     #[new]
-    fn new(py: Python<'_>, settings: &str) -> PyResult<Consumer> {
-        let builder = builder(settings)?;
+    fn new(py: Python<'_>, settings: &Settings) -> PyResult<Consumer> {
+        let builder = settings.builder();
         Ok(Consumer(Some(py.detach(|| ipc::Consumer::unpinned(builder)).map_err(exception)?)))
     }
 

@@ -4,38 +4,52 @@ mod allocator;
 #[cfg(target_os = "linux")]
 mod ipc;
 mod pool;
+mod settings;
 
-use pinpool::{Builder, Config, Error, ErrorKind, Pool};
+use pinpool::{Error, ErrorKind};
 use pyo3::{
     exceptions::{PyMemoryError, PyRuntimeError, PyValueError},
     prelude::*,
 };
 
-fn exception(error: Error) -> PyErr {
-    match error.kind() {
-        ErrorKind::NoGpu => {
-            PyRuntimeError::new_err(error.to_string().replace("`build_unpinned`", "`pinned=False`"))
+/// Which of Python's exceptions an error is. `shim.cpp` has the same numbers.
+#[repr(C)]
+#[derive(Clone, Copy)]
+enum Class {
+    Runtime = 0,
+    Memory = 1,
+    Value = 2,
+}
+
+fn describe(error: &Error) -> (Class, String) {
+    const ADVICE: &str = "or give a Pool pinned=False";
+    let class = match error.kind() {
+        ErrorKind::OutOfMemory | ErrorKind::Timeout => Class::Memory,
+        ErrorKind::Invalid | ErrorKind::UnknownPointer => Class::Value,
+        _ => Class::Runtime,
+    };
+    // These two messages name a method that only Rust has.
+    let text = match error {
+        Error::NoDriver { reason, .. } => {
+            format!("no CUDA driver: {reason}; install NVIDIA's driver, {ADVICE}")
         }
-        ErrorKind::OutOfMemory | ErrorKind::Timeout => PyMemoryError::new_err(error.to_string()),
-        ErrorKind::Invalid | ErrorKind::UnknownPointer => PyValueError::new_err(error.to_string()),
-        _ => PyRuntimeError::new_err(error.to_string()),
+        Error::NoDevice { ordinal, count, .. } => format!(
+            "no CUDA device {ordinal}: the driver sees {count}; check CUDA_VISIBLE_DEVICES, {ADVICE}"
+        ),
+        error => error.to_string(),
+    };
+    (class, text)
+}
+
+fn exception(error: Error) -> PyErr {
+    match (describe(&error), error) {
+        ((_, text), Error::Work { cause, .. }) => {
+            cause.downcast().map_or_else(|_| PyRuntimeError::new_err(text), |raised| *raised)
+        }
+        ((Class::Memory, text), _) => PyMemoryError::new_err(text),
+        ((Class::Value, text), _) => PyValueError::new_err(text),
+        ((Class::Runtime, text), _) => PyRuntimeError::new_err(text),
     }
-}
-
-/// A builder with the settings in this JSON object.
-fn builder(settings: &str) -> PyResult<Builder> {
-    let refused = |error: serde_json::Error| PyValueError::new_err(error.to_string());
-    // By way of a value, so that an error names no line of JSON that the user never wrote.
-    let config: Config =
-        serde_json::from_str(settings).and_then(serde_json::from_value).map_err(refused)?;
-    // Nothing here copies many ranges, and loading their kernel would wait for the GPU.
-    Ok(Pool::builder().copy_kernel(false).config(config))
-}
-
-/// Fails if these settings could make no pool. It makes no CUDA call.
-#[pyfunction]
-fn check_settings(settings: &str) -> PyResult<()> {
-    builder(settings)?.check(false).build_unpinned().map(drop).map_err(exception)
 }
 
 #[pymodule]
@@ -46,7 +60,7 @@ mod _native {
     #[pymodule_export]
     use super::{
         allocator::{configure_torch, torch_hooks, torch_pool},
-        check_settings,
         pool::{Block, NativePool, note_use},
+        settings::Settings,
     };
 }

@@ -1,21 +1,11 @@
 //! A pool and its blocks, as Python objects.
 
-use std::{
-    pin::pin,
-    ptr,
-    sync::Arc,
-    task::{Context, Poll, Wake, Waker},
-    thread::{self, Thread},
-    time::{Duration, Instant},
-};
+use std::{ptr, time::Duration};
 
-use pinpool::{Error, Lease, Pool, RawBlocks};
+use pinpool::{Lease, Pool, RawBlocks};
 use pyo3::{exceptions::PyValueError, prelude::*, types::PyDict};
 
-use crate::{builder, exception};
-
-/// A wait looks for Ctrl-C this often.
-const SIGNAL_CHECK: Duration = Duration::from_millis(50);
+use crate::{exception, settings::Settings};
 
 #[pyclass(frozen, module = "pinpool._native")]
 pub struct NativePool(pub Pool);
@@ -35,8 +25,8 @@ pub struct Block {
 impl NativePool {
     /// With no device, the pool is unpinned.
     #[new]
-    fn new(py: Python<'_>, settings: &str, device: Option<usize>) -> PyResult<NativePool> {
-        let builder = builder(settings)?;
+    fn new(py: Python<'_>, settings: &Settings, device: Option<usize>) -> PyResult<NativePool> {
+        let builder = settings.builder();
         let build = || match device {
             Some(device) => builder.build(&RawBlocks::global().context(device)?),
             None => builder.build_unpinned(),
@@ -57,30 +47,21 @@ impl NativePool {
             None => None,
         };
         let table = RawBlocks::global();
-        match py.detach(|| table.lease_on_host(&self.0, size.max(1), Some(Duration::ZERO))) {
-            Err(Error::Timeout { .. }) => Block::new(size, self.wait(py, size.max(1), timeout)?),
-            leased => Ok(Block { ptr: leased.map_err(exception)?, size, table }),
-        }
+        let check_signals = || Ok(Python::attach(|py| py.check_signals())?);
+        let ptr =
+            py.detach(|| table.lease_interruptibly(&self.0, size.max(1), timeout, check_signals));
+        Ok(Block { ptr: ptr.map_err(exception)?, size, table })
     }
 
     fn trim(&self, py: Python<'_>, keep: usize) -> PyResult<usize> {
         py.detach(|| self.reclaimed().trim_to(keep)).map_err(exception)
     }
 
-    /// The fields of `Stats`, as JSON.
-    fn stats(&self, py: Python<'_>) -> String {
+    fn stats<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyAny>> {
         let stats = py.detach(|| self.reclaimed().stats());
-        let mut fields = serde_json::json!(stats);
-        fields["pin_time"] = stats.pin_time.as_secs_f64().into();
-        fields.to_string()
-    }
-}
-
-struct Unpark(Thread);
-
-impl Wake for Unpark {
-    fn wake(self: Arc<Self>) {
-        self.0.unpark();
+        let fields = pythonize::pythonize(py, &stats)?;
+        fields.set_item("pin_time", stats.pin_time.as_secs_f64())?;
+        Ok(fields)
     }
 }
 
@@ -89,43 +70,6 @@ impl NativePool {
     pub fn reclaimed(&self) -> &Pool {
         RawBlocks::global().reclaim();
         &self.0
-    }
-
-    /// Waits in the pool's queue, and keeps its place there while it looks for signals. With no
-    /// timeout, it waits only while freed blocks are still in flight.
-    fn wait(&self, py: Python<'_>, size: usize, timeout: Option<Duration>) -> PyResult<Lease<u8>> {
-        let (started, waker) = (Instant::now(), Waker::from(Arc::new(Unpark(thread::current()))));
-        let time_left = || match timeout {
-            Some(timeout) => timeout.saturating_sub(started.elapsed()),
-            None => Some(self.0.stats())
-                .filter(|stats| stats.in_flight > stats.written_off)
-                .map_or(Duration::ZERO, |_| SIGNAL_CHECK),
-        };
-        {
-            let mut request = pin!(self.0.lease_async(size));
-            while let left = time_left()
-                && !left.is_zero()
-            {
-                if let Poll::Ready(lease) = request.as_mut().poll(&mut Context::from_waker(&waker))
-                {
-                    return lease.map_err(exception);
-                }
-                py.detach(|| thread::park_timeout(left.min(SIGNAL_CHECK)));
-                py.detach(|| RawBlocks::global().reclaim());
-                py.check_signals()?;
-            }
-        }
-        // A last try, whose error has the numbers.
-        let last_try = || match timeout {
-            Some(waited) => self.0.lease_timeout(size, Duration::ZERO).map_err(|mut error| {
-                if let Error::Timeout { timeout, .. } = &mut error {
-                    *timeout = waited;
-                }
-                error
-            }),
-            None => self.0.lease(size),
-        };
-        py.detach(last_try).map_err(exception)
     }
 }
 

@@ -1,6 +1,6 @@
 """The functions that PyTorch's shim calls, with no PyTorch, so that they run on the stand-in driver too."""
 
-from ctypes import CFUNCTYPE, POINTER, Structure, byref, c_bool, c_char_p, c_size_t, c_void_p
+from ctypes import CFUNCTYPE, POINTER, Structure, byref, c_bool, c_char_p, c_int, c_size_t, c_void_p
 
 import pytest
 from conftest import ShutStream, needs_driver
@@ -10,12 +10,16 @@ MIB = 1 << 20
 pytestmark = needs_driver
 
 
+class Failure(Structure):
+    _fields_ = [("text", c_char_p), ("kind", c_int)]
+
+
 class Hooks(Structure):
     _fields_ = [
-        ("allocate", CFUNCTYPE(c_char_p, c_size_t, c_size_t, POINTER(c_size_t))),
+        ("allocate", CFUNCTYPE(Failure, c_size_t, c_size_t, POINTER(c_size_t))),
         ("free", CFUNCTYPE(c_size_t, c_size_t)),
         ("record", CFUNCTYPE(c_bool, c_size_t, c_size_t, c_size_t)),
-        ("empty_cache", CFUNCTYPE(c_char_p)),
+        ("empty_cache", CFUNCTYPE(Failure)),
         ("figures", c_void_p),
     ]
 
@@ -25,14 +29,17 @@ hooks = Hooks.from_address(_native.torch_hooks())
 
 def allocate(size):
     block = c_size_t()
-    if error := hooks.allocate(size, 0, byref(block)):
-        raise MemoryError(error)
+    assert hooks.allocate(size, 0, byref(block)).text is None
     return block.value
 
 
 @pytest.fixture(autouse=True, scope="module")
 def four_mebibytes():
-    _native.configure_torch('{"limit": "4MiB", "reserve": "2MiB", "source": "shared"}', None)
+    settings = _native.Settings({"limit": "4MiB", "reserve": "2MiB", "source": "shared"}, {})
+    _native.configure_torch(settings, None)
+    # Only the first allocation that succeeds chooses the device.
+    failure = hooks.allocate(1, 99, byref(c_size_t()))
+    assert (failure.kind, b"no CUDA device 99" in failure.text) == (0, True)
 
 
 def test_a_recorded_block_is_not_reused_until_its_stream_has_run():
@@ -51,4 +58,8 @@ def test_a_recorded_block_is_not_reused_until_its_stream_has_run():
 def test_emptying_the_cache_keeps_the_reserve_and_no_more():
     for block in [allocate(2 * MIB), allocate(2 * MIB)]:
         hooks.free(block)
-    assert hooks.empty_cache() is None and '"reserved":2097152' in _native.torch_pool().stats()
+    assert hooks.empty_cache().text is None and _native.torch_pool().stats()["reserved"] == 2 * MIB
+
+
+def test_only_want_of_memory_is_reported_as_that():
+    assert hooks.allocate(5 * MIB, 0, byref(c_size_t())).kind == 1

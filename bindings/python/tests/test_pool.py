@@ -86,6 +86,18 @@ def test_a_bad_setting_is_named(settings, words):
         pinpool.Pool(pinned=False, **settings)
 
 
+def test_a_setting_comes_from_its_variable_unless_it_is_given(monkeypatch):
+    monkeypatch.setenv("PINPOOL_LIMIT", "2MiB")
+    monkeypatch.setenv("PINPOOL_SCRUB", "1")
+    pool = pinpool.Pool(pinned=False)
+    pool.empty(100).fill(7)
+    assert pool.stats()["limit"] == 2 * MIB and not pool.empty(100).any()
+    assert pinpool.Pool(MIB, pinned=False).stats()["limit"] == MIB
+    monkeypatch.setenv("PINPOOL_CHECK", "perhaps")
+    with pytest.raises(ValueError, match="PINPOOL_CHECK.*perhaps"):
+        pinpool.Pool(pinned=False)
+
+
 def test_a_bad_request_is_refused():
     pool = pinpool.Pool("1MiB", pinned=False)
     for error, arguments in [

@@ -205,6 +205,20 @@ fn supervise(test: Test) -> Result<(), libtest_mimic::Failed> {
     result
 }
 
+/// Runs a test in a process of its own, which has its own stand-in, so that several can run at once.
+fn isolate(name: &str) -> Result<(), libtest_mimic::Failed> {
+    let output = Command::new(env::current_exe()?).env("SUITE_TEST", name).output()?;
+    if output.status.success() {
+        return Ok(());
+    }
+    let [out, errors] = [&output.stdout, &output.stderr].map(|text| String::from_utf8_lossy(text));
+    if env::var_os("SUITE_FAIL_FAST").is_some() {
+        eprintln!("{name}: {errors}");
+        std::process::abort();
+    }
+    Err(format!("{}\n{out}{errors}", output.status).into())
+}
+
 pub fn run(modules: &[fn() -> Vec<Test>]) -> ExitCode {
     if env::var_os("SUITE_CHILD").is_none() {
         // SAFETY: there is no other thread yet. With the default of 8 queues, streams share them,
@@ -223,6 +237,10 @@ pub fn run(modules: &[fn() -> Vec<Test>]) -> ExitCode {
         (tests.find(|test| test.name.ends_with(&name)).unwrap().body)();
         return ExitCode::SUCCESS;
     }
+    if let Ok(name) = env::var("SUITE_TEST") {
+        supervise(tests.find(|test| test.name == name).unwrap()).unwrap();
+        return ExitCode::SUCCESS;
+    }
     let trials = tests.filter(|test| test.needs != Needs::Child).map(|test| {
         let (runs, kind) = match test.needs {
             Needs::Driver => (has_driver, ""),
@@ -237,9 +255,14 @@ pub fn run(modules: &[fn() -> Vec<Test>]) -> ExitCode {
             Needs::Asan => (cfg!(asan), "ASan only"),
             Needs::Nothing | Needs::Child => (true, ""),
         };
-        Trial::test(test.name.clone(), || supervise(test)).with_ignored_flag(!runs).with_kind(kind)
+        let name = test.name.clone();
+        let run = || if on_stand_in() { isolate(&test.name) } else { supervise(test) };
+        Trial::test(name, run).with_ignored_flag(!runs).with_kind(kind)
     });
-    let arguments = Arguments { test_threads: Some(1), ..Arguments::from_args() };
+    let mut arguments = Arguments::from_args();
+    if !on_stand_in() {
+        arguments.test_threads = Some(1);
+    }
     if has_driver && !arguments.list {
         println!("driver: {}", super::context().name().unwrap());
     }

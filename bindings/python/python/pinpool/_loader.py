@@ -2,7 +2,6 @@
 
 import functools
 import inspect
-import json
 import os
 import warnings
 from collections.abc import Callable
@@ -10,10 +9,10 @@ from typing import Any, TypeVar
 
 from torch.utils.data import dataloader
 
-from . import _collate, _native
+from . import _collate
 from ._parcel import Sender
 from ._receiver import Receiver
-from ._settings import Size, encode
+from ._settings import Size, choose
 
 T = TypeVar("T", covariant=True)
 _INIT = inspect.signature(dataloader.DataLoader.__init__)
@@ -52,7 +51,7 @@ class DataLoader(dataloader.DataLoader[T]):
     def __init__(self, *args: Any, limit: Size | None = None, **kwargs: Any) -> None:
         given = _INIT.bind(self, *args, **kwargs).arguments
         super().__init__(*args, **kwargs)
-        _native.check_settings(encode({"limit": limit}))
+        choose({"limit": limit})
         self._pinpool_limit = limit
         if not hasattr(self, "limit"):
             self.limit = limit
@@ -70,7 +69,7 @@ class DataLoader(dataloader.DataLoader[T]):
     def stats(self) -> dict[str, Any]:
         """The figures of the loader's pool, as from `Pool.stats`. There are none until workers start."""
         receiver = _kept(self).receiver
-        return dict(json.loads(receiver.consumer.pool.stats())) if receiver else {}
+        return receiver.consumer.pool.stats() if receiver else {}
 
     def _get_iterator(self) -> dataloader._BaseDataLoaderIter:
         if self.num_workers > 0 and (receiver := _receiver(self)):
@@ -88,7 +87,7 @@ def _kept(loader: DataLoader[Any]) -> _Kept:
 
 def _receiver(loader: DataLoader[Any]) -> Receiver | None:
     """It is None if there can be none."""
-    kept, settings = _kept(loader), encode({"limit": loader._pinpool_limit})
+    kept, settings = _kept(loader), choose({"limit": loader._pinpool_limit})
     pins = None if loader.pin_memory is None else bool(loader.pin_memory)
     if kept.choice != (choice := (settings, pins, os.getpid())):
         kept.choice, kept.receiver = choice, None

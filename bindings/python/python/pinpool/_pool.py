@@ -1,6 +1,5 @@
 """A pool that hands out NumPy arrays."""
 
-import json
 import math
 import operator
 import sys
@@ -11,7 +10,7 @@ import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
 from . import _native
-from ._settings import Size, check_device, encode
+from ._settings import Size, check_device, choose
 
 Shape = SupportsIndex | Sequence[SupportsIndex]
 
@@ -28,6 +27,8 @@ class Pool:
         pinned: False gives the same pool over ordinary memory, which needs no GPU.
         **settings: `numa_node`, `release_idle_after` in seconds, `check` and `scrub`, as in Rust.
 
+    A setting that is not given is read from its variable, such as `PINPOOL_LIMIT`.
+
     Raises:
         ValueError: A setting is wrong.
         RuntimeError: There is no driver, or no such GPU.
@@ -43,8 +44,8 @@ class Pool:
         pinned: bool = True,
         **settings: Any,
     ) -> None:
-        encoded = encode({"limit": limit, "reserve": reserve, "source": source, **settings})
-        self._native = _native.NativePool(encoded, check_device(device) if pinned else None)
+        chosen = choose({"limit": limit, "reserve": reserve, "source": source, **settings})
+        self._native = _native.NativePool(chosen, check_device(device) if pinned else None)
 
     def empty(self, shape: Shape, dtype: DTypeLike = float, *, timeout: float | None = None) -> NDArray[Any]:
         """An array that is not cleared. Its block goes back when its last view dies.
@@ -84,7 +85,7 @@ class Pool:
 
     def stats(self) -> dict[str, Any]:
         """What the pool holds and has done: the fields of Rust's `Stats`, with `pin_time` in seconds."""
-        return dict(json.loads(self._native.stats()))
+        return self._native.stats()
 
 
 def note_use(array: Any, stream: Any, device: int = 0) -> None:

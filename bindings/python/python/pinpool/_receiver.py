@@ -32,7 +32,7 @@ def gpu_in_use() -> int | None:
 class Receiver:
     """Its memory starts unpinned, since a worker that is forked after CUDA has started cannot use CUDA."""
 
-    def __init__(self, settings: str, pins: bool | None) -> None:
+    def __init__(self, settings: _native.Settings, pins: bool | None) -> None:
         if sys.platform != "linux":
             raise RuntimeError("sharing pinned memory needs Linux")
         if pins and torch.cuda.is_available():

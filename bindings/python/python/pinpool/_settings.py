@@ -1,21 +1,25 @@
 """A pool's settings, on their way to the compiled half."""
 
-import json
+import numbers
 import operator
 import sys
 import warnings
 from typing import Any
 
-from . import _native
+from ._native import Settings
 
 Size = int | str
 """A number of bytes, or text such as "4GiB", "1.5G" or "25%"."""
 
 
-def encode(settings: dict[str, Any]) -> str:
-    """Leaves out those that are None."""
-    given = {key: value for key, value in settings.items() if value is not None}
-    return json.dumps(given, default=operator.index)
+def choose(given: dict[str, Any], defaults: dict[str, Any] | None = None) -> Settings:
+    """An argument that is not None wins over its `PINPOOL_` variable, and that over a default."""
+    return Settings({name: _plain(value) for name, value in given.items()}, defaults or {})
+
+
+def _plain(value: Any) -> Any:
+    """NumPy's integers, as Python's."""
+    return int(value) if isinstance(value, numbers.Integral) and not isinstance(value, bool) else value
 
 
 def check_device(device: int) -> int:
@@ -28,17 +32,17 @@ class Installation:
     """The settings of the pool behind another library, which only the first `install` chooses."""
 
     def __init__(self) -> None:
-        self.chosen: tuple[str, int | None] | None = None
+        self.chosen: tuple[Settings, int | None] | None = None
 
-    def check(self, device: int | None, settings: dict[str, Any]) -> tuple[str, int | None] | None:
+    def check(self, device: int | None, settings: dict[str, Any]) -> tuple[Settings, int | None] | None:
         """Returns the settings, or None if the library has a pool already. It makes no CUDA call."""
         given = {key: value for key, value in settings.items() if value is not None}
-        if given.pop("pinned", True) is not True or str(given.get("source")).lower() == "managed":
-            raise ValueError("the memory behind a library's pinned allocator must be pinned")
+        is_pinned = given.pop("pinned", True) is True
         # As for the libraries' own allocators, only the machine bounds it, and forked children can read it.
         defaults = {"limit": "100%", "source": "shared" if sys.platform == "linux" else "alloc_host"}
-        wanted = encode(defaults | given), None if device is None else check_device(device)
-        _native.check_settings(wanted[0])
+        wanted = choose(given, defaults), None if device is None else check_device(device)
+        if not is_pinned or wanted[0].is_managed:
+            raise ValueError("the memory behind a library's pinned allocator must be pinned")
         if self.chosen is None:
             return wanted
         if (given or device is not None) and wanted != self.chosen:

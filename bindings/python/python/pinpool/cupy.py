@@ -1,6 +1,5 @@
 """pinpool as CuPy's pinned allocator."""
 
-import json
 import threading
 from typing import Any
 
@@ -50,7 +49,7 @@ def install(
 
 def stats() -> dict[str, Any]:
     """The pool's figures, as from `Pool.stats`. There are none until the first allocation."""
-    return dict(json.loads(_pool.stats())) if _pool else {}
+    return _pool.stats() if _pool else {}
 
 
 def trim() -> int:

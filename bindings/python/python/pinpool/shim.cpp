@@ -19,11 +19,23 @@ struct Figures {
   int64_t reserved, chunks, pin_calls, pin_microseconds;
 };
 
+struct Failure {
+  const char* text;
+  enum { RUNTIME, MEMORY, VALUE } kind;
+};
+
+void check(Failure failure) {
+  if (!failure.text) return;
+  TORCH_CHECK_WITH(OutOfMemoryError, failure.kind != Failure::MEMORY, "pinpool: ", failure.text);
+  TORCH_CHECK_VALUE(failure.kind != Failure::VALUE, "pinpool: ", failure.text);
+  TORCH_CHECK(false, "pinpool: ", failure.text);
+}
+
 struct Hooks {
-  const char* (*allocate)(size_t bytes, size_t device, void** block);
+  Failure (*allocate)(size_t bytes, size_t device, void** block);
   size_t (*free)(void* block);
   bool (*record)(void* pointer, size_t device, void* stream);
-  const char* (*empty_cache)();
+  Failure (*empty_cache)();
   void (*figures)(Figures*);
 };
 
@@ -74,8 +86,7 @@ struct Allocator final : at::HostAllocator {
     void* block = nullptr;
     if (bytes > 0) {
       static const size_t device = device_in_use();
-      const char* error = hooks->allocate(bytes, device, &block);
-      TORCH_CHECK_WITH(OutOfMemoryError, !error, "pinpool: ", error);
+      check(hooks->allocate(bytes, device, &block));
     }
     at::DataPtr data(block, block, &release, at::kCPU);
     if (!block) return data;
@@ -133,8 +144,7 @@ struct Allocator final : at::HostAllocator {
   void empty_cache() override {
     if (stock) stock->empty_cache();
     updated_stats();
-    const char* error = hooks->empty_cache();
-    TORCH_CHECK(!error, "pinpool: ", error);
+    check(hooks->empty_cache());
     updated_stats();
   }
 

@@ -1,6 +1,5 @@
 """pinpool as PyTorch's pinned allocator, and a faster `DataLoader`."""
 
-import json
 import threading
 from typing import Any
 
@@ -26,8 +25,8 @@ def install(
 
     It takes the settings of `Pool`, and makes no CUDA call: the pool is made for the first pinned tensor.
     By default, the limit is all of the machine's memory, the source is "shared", and the device is one
-    that the program uses already. `source="huge_pages"` pins faster, but a forked child, such as a
-    `DataLoader` worker, crashes if it reads such a tensor.
+    that the program uses already. `source="huge_pages"` is no faster on Linux 6.1 and later, and a forked
+    child, such as a `DataLoader` worker, crashes if it reads such a tensor.
 
     Tensors that were pinned before stay valid, and calling it again does no harm. The first call with a
     version of PyTorch compiles a small shim, which is then kept in PyTorch's folder for extensions.
@@ -49,4 +48,4 @@ def install(
 def stats() -> dict[str, Any]:
     """The pool's figures, as from `Pool.stats`. There are none until the first pinned tensor."""
     pool = _native.torch_pool()
-    return dict(json.loads(pool.stats())) if pool else {}
+    return pool.stats() if pool else {}

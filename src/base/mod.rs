@@ -1,0 +1,10 @@
+//! What every layer needs: the error, the statistics, locks, and all calls to the operating system.
+//!
+//! It knows nothing of CUDA, and uses no other layer.
+
+pub(crate) mod error;
+pub(crate) mod os;
+pub(crate) mod sizes;
+pub(crate) mod stats;
+pub(crate) mod sync;
+pub(crate) mod wait;

@@ -1,0 +1,20 @@
+//! What the pool needs from the operating system. Every platform difference is in here.
+
+pub(crate) mod backoff;
+#[cfg(not(pinpool_loom))]
+pub(crate) mod barrier;
+pub(crate) mod children;
+#[cfg(feature = "safetensors")]
+pub(crate) mod durable;
+#[cfg(target_os = "linux")]
+pub(crate) mod exit;
+pub(crate) mod file;
+pub(crate) mod fork;
+pub(crate) mod memory;
+pub(crate) mod numa;
+#[cfg(target_os = "linux")]
+pub(crate) mod socket;
+#[cfg(feature = "safetensors")]
+pub(crate) mod stamp;
+pub(crate) mod threads;
+pub(crate) mod wake;

@@ -1,0 +1,106 @@
+//! The synchronisation primitives of the pool, which loom replaces under `--cfg pinpool_loom`.
+
+#[cfg(not(pinpool_loom))]
+pub(crate) use real::*;
+
+#[cfg(pinpool_loom)]
+pub(crate) use model::*;
+
+#[cfg(not(pinpool_loom))]
+mod real {
+    use std::time::Duration;
+    pub(crate) use std::{
+        sync::atomic::{AtomicBool, AtomicU8, fence},
+        thread::yield_now,
+    };
+
+    pub(crate) use parking_lot::{Condvar, Mutex, MutexGuard};
+
+    pub(crate) use crate::base::os::barrier;
+
+    macro_rules! per_thread {
+        ($($(#[$doc:meta])* static $name:ident: $type:ty = $init:expr;)*) => {
+            std::thread_local! { $($(#[$doc])* static $name: $type = const { $init };)* }
+        };
+    }
+    pub(crate) use per_thread;
+
+    /// Sleeps until notified, or for `timeout` if there is one.
+    pub(crate) fn wait<'a, T>(
+        condvar: &Condvar,
+        mut guard: MutexGuard<'a, T>,
+        timeout: Option<Duration>,
+    ) -> MutexGuard<'a, T> {
+        match timeout {
+            Some(timeout) => _ = condvar.wait_for(&mut guard, timeout),
+            None => condvar.wait(&mut guard),
+        }
+        guard
+    }
+
+    pub(crate) struct UnsafeCell<T>(std::cell::UnsafeCell<T>);
+
+    impl<T> UnsafeCell<T> {
+        pub(crate) fn new(value: T) -> Self {
+            UnsafeCell(value.into())
+        }
+
+        #[inline(always)]
+        pub(crate) fn with_mut<R>(&self, access: impl FnOnce(*mut T) -> R) -> R {
+            access(self.0.get())
+        }
+    }
+}
+
+#[cfg(pinpool_loom)]
+mod model {
+    use std::time::Duration;
+
+    pub(crate) use loom::{
+        cell::UnsafeCell,
+        sync::{
+            Condvar, MutexGuard,
+            atomic::{AtomicBool, AtomicU8, fence},
+        },
+        thread::yield_now,
+        thread_local as per_thread,
+    };
+
+    /// An asymmetric pair of fences orders memory exactly as two full fences do.
+    pub(crate) mod barrier {
+        use std::sync::atomic::Ordering::SeqCst;
+
+        pub(crate) fn is_asymmetric() -> bool {
+            true
+        }
+
+        pub(crate) fn light() {
+            super::fence(SeqCst);
+        }
+
+        pub(crate) fn heavy() {
+            super::fence(SeqCst);
+        }
+    }
+
+    #[derive(Default)]
+    pub(crate) struct Mutex<T>(loom::sync::Mutex<T>);
+
+    impl<T> Mutex<T> {
+        pub(crate) fn new(value: T) -> Self {
+            Mutex(loom::sync::Mutex::new(value))
+        }
+
+        pub(crate) fn lock(&self) -> MutexGuard<'_, T> {
+            self.0.lock().unwrap()
+        }
+    }
+
+    pub(crate) fn wait<'a, T>(
+        condvar: &Condvar,
+        guard: MutexGuard<'a, T>,
+        _timeout: Option<Duration>,
+    ) -> MutexGuard<'a, T> {
+        condvar.wait(guard).unwrap()
+    }
+}

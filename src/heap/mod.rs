@@ -1,0 +1,8 @@
+//! Memory as blocks, with no element type and no leases. It uses `base` and `cuda`.
+//!
+//! From the bottom up: [`carve`] cuts chunks into blocks without touching them, [`source`] supplies the
+//! chunks, and [`central`] puts one heap, its limit and its queue of waiters under one lock.
+
+pub(crate) mod carve;
+pub(crate) mod central;
+pub(crate) mod source;

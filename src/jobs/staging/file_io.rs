@@ -1,0 +1,79 @@
+//! Reads and writes at an offset, with errors that name it.
+
+#![forbid(unsafe_code)]
+
+use std::{fs::File, io, path::Path};
+
+use crate::base::{
+    error::{Error, Result},
+    os,
+};
+use crate::heap::carve::PAGE;
+
+/// A file, with its path if that is known.
+#[derive(Clone, Copy)]
+pub(crate) struct Named<'a> {
+    pub(crate) file: &'a File,
+    pub(crate) path: Option<&'a Path>,
+}
+
+impl<'a> From<&'a File> for Named<'a> {
+    fn from(file: &'a File) -> Named<'a> {
+        Named { file, path: None }
+    }
+}
+
+impl Named<'_> {
+    pub(super) fn error(self, action: &'static str, offset: u64, cause: io::Error) -> Error {
+        Error::File { action, path: self.path.map(Into::into), offset, cause }
+    }
+
+    pub(super) fn too_short(self, offset: u64, end: u64) -> Error {
+        let message = format!("it ends there, but the range goes on to {end}");
+        self.error("read", offset, io::Error::new(io::ErrorKind::UnexpectedEof, message))
+    }
+
+    /// Reads at least `needed` bytes from `start`, for a range that goes on to `end`.
+    pub(super) fn read(self, start: u64, buffer: &mut [u8], needed: usize, end: u64) -> Result<()> {
+        let mut filled = 0;
+        while filled < needed {
+            let offset = start + filled as u64;
+            match os::file::read_at(self.file, &mut buffer[filled..], offset) {
+                Ok(0) => return Err(self.too_short(offset, end)),
+                Ok(count) => filled += count,
+                Err(cause) if cause.kind() == io::ErrorKind::Interrupted => {}
+                Err(cause) => return Err(self.error("read", offset, cause)),
+            }
+        }
+        Ok(())
+    }
+
+    /// Writes bytes that lie as far into their page as `start` does. Direct writes take only whole
+    /// pages, so the odd bytes at either end go through the page cache.
+    pub(super) fn write(self, start: u64, bytes: &[u8]) -> Result<()> {
+        let (head, rest) = bytes.split_at((start.wrapping_neg() as usize % PAGE).min(bytes.len()));
+        let (pages, tail) = rest.split_at(rest.len() / PAGE * PAGE);
+        self.write_all(start, head, os::file::write_buffered_at)?;
+        self.write_all(start + head.len() as u64, pages, os::file::write_at)?;
+        self.write_all(start + (bytes.len() - tail.len()) as u64, tail, os::file::write_buffered_at)
+    }
+
+    fn write_all(
+        self,
+        mut offset: u64,
+        mut bytes: &[u8],
+        mut write: fn(&File, &[u8], u64) -> io::Result<usize>,
+    ) -> Result<()> {
+        while !bytes.is_empty() {
+            match write(self.file, bytes, offset) {
+                Ok(0) => return Err(self.error("write", offset, io::ErrorKind::WriteZero.into())),
+                Ok(count) => (offset, bytes) = (offset + count as u64, &bytes[count..]),
+                Err(cause) if cause.kind() == io::ErrorKind::Interrupted => {}
+                Err(cause) => return Err(self.error("write", offset, cause)),
+            }
+            // What a short write leaves is not whole pages, and the next must give the real cause.
+            write = os::file::write_buffered_at;
+        }
+        Ok(())
+    }
+}

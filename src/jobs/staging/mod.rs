@@ -1,0 +1,11 @@
+//! Copies of ordinary memory and of files, through a few leases.
+
+mod file;
+mod file_io;
+mod pieces;
+mod ring;
+mod slices;
+mod workers;
+
+#[cfg(feature = "safetensors")]
+pub(crate) use file_io::Named;
