@@ -167,11 +167,10 @@ pub unsafe extern "C" fn pinpool_note_use(
     device: c_int,
     stream: *mut c_void,
 ) -> PinpoolStatus {
-    // SAFETY: the caller gives a stream of that device.
     report(|| {
-        Ok(unsafe {
-            RawBlocks::global().note_use(pointer.addr(), ordinal(device)?, stream.cast())
-        }?)
+        let (blocks, device) = (RawBlocks::global(), ordinal(device)?);
+        // SAFETY: the caller gives a stream of that device.
+        Ok(unsafe { blocks.note_use(pointer.addr(), device, stream.cast()) }?)
     })
 }
 

@@ -63,13 +63,15 @@ impl Inbox {
     }
 }
 
+type Ended = (Block, Result<(), Fault>);
+
 /// Asks about the copies in `copies` and about those that are new. It takes out the blocks of the copies
 /// that have ended, or whose end is lost, and their markers. Unless `exact`, a few may stay.
 pub(super) fn take_ended(
     copies: &mut Queues<Dropped>,
     mut to_ask: Vec<Dropped>,
     exact: bool,
-) -> (Vec<(Block, Result<(), Fault>)>, Vec<Marker>) {
+) -> (Vec<Ended>, Vec<Marker>) {
     let (mut ended, mut markers) =
         (Vec::with_capacity(to_ask.len()), Vec::with_capacity(to_ask.len()));
     loop {
