@@ -29,9 +29,6 @@ mod manual {}
 pub use bytemuck::{self, Pod};
 pub use cudarc;
 
-#[cfg(feature = "__audit")]
-#[doc(hidden)]
-pub use base::stats::Audit;
 pub use base::{
     error::{Error, ErrorKind, PoolKind, Result, Returned, Shortage},
     os::file::{create_direct, open_direct},
@@ -61,4 +58,10 @@ pub use pools::{
     foreign::RawBlocks,
     host::{Builder, Config, Lease, LeaseBox, Pool, SharedLease, Writer},
     registered::{ReadOnly, ReadWrite, RegisterFlags, Registered},
+};
+#[cfg(feature = "__audit")]
+#[doc(hidden)]
+pub use {
+    base::stats::Audit,
+    heap::bare::{BareBlock, BareHeap},
 };

@@ -2,9 +2,9 @@
 
 use std::hint::black_box;
 
-use anyhow::{Result, ensure};
+use anyhow::Result;
 use pinpool::{
-    DevicePool, GIB, KIB, MIB, Packer, Pool,
+    DevicePool, KIB, MIB, Packer, Pool,
     cudarc::driver::{CudaStream, DevicePtr, result},
 };
 
@@ -13,20 +13,20 @@ use crate::{
     report::{Per, race},
 };
 
-fn random(len: usize) -> Vec<u8> {
+pub fn random(len: usize) -> Vec<u8> {
     let mut bytes = vec![0; len];
     fastrand::Rng::with_seed(1).fill(&mut bytes);
     bytes
 }
 
 /// A bare driver call. Its callers keep both buffers, untouched, until the stream is idle.
-fn raw_upload(device: u64, host: &[u8], stream: &CudaStream) -> Result<()> {
+pub fn raw_upload(device: u64, host: &[u8], stream: &CudaStream) -> Result<()> {
     // SAFETY: as above, and the device buffer is long enough.
     Ok(unsafe { result::memcpy_htod_async(device, host, stream.cu_stream()) }?)
 }
 
 /// As [`raw_upload`].
-fn raw_download(host: &mut [u8], device: u64, stream: &CudaStream) -> Result<()> {
+pub fn raw_download(host: &mut [u8], device: u64, stream: &CudaStream) -> Result<()> {
     // SAFETY: as for `raw_upload`.
     Ok(unsafe { result::memcpy_dtoh_async(host, device, stream.cu_stream()) }?)
 }
@@ -112,35 +112,10 @@ pub fn pinned(gpu: &Gpu) -> Result<()> {
     )
 }
 
-pub fn staged(gpu: &Gpu) -> Result<()> {
+pub fn packed(gpu: &Gpu) -> Result<()> {
     let (pool, stream) = (Pool::builder().limit(256 * MIB).build(gpu)?, gpu.new_stream()?);
-    let mut slice = stream.alloc_zeros::<u8>(GIB)?;
-    let (address, data, mut ours, mut theirs) =
-        (slice.device_ptr(&stream).0, random(GIB), vec![1; GIB], vec![1; GIB]);
-    for (size, len) in [("16MiB", 16 * MIB), ("1GiB", GIB)] {
-        race(
-            &format!("staged_upload/{size}"),
-            Per::Bytes(len),
-            &mut [
-                ("driver", &mut || {
-                    back_to_back(1, &stream, |_| raw_upload(address, &data[..len], &stream))
-                }),
-                ("pinpool", &mut || Ok(pool.upload_slice(&data[..len], &mut slice, &stream)?)),
-            ],
-        )?;
-        race(
-            &format!("staged_download/{size}"),
-            Per::Bytes(len),
-            &mut [
-                ("driver", &mut || {
-                    back_to_back(1, &stream, |_| raw_download(&mut theirs[..len], address, &stream))
-                }),
-                ("pinpool", &mut || Ok(pool.download_slice(&slice, &mut ours[..len], &stream)?)),
-            ],
-        )?;
-    }
-    ensure!(ours == data, "a staged copy moved a wrong byte");
-
+    let (slice, data) = (stream.alloc_zeros::<u8>(4 * MIB)?, random(4 * MIB));
+    let address = slice.device_ptr(&stream).0;
     const BATCHES: usize = 20;
     let (device, slices) = (DevicePool::new(gpu)?, data[..1000 * 4 * KIB].chunks(4 * KIB));
     let pinned = pool.lease_from_slice(&data[..1000 * 4 * KIB])?;

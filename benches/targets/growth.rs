@@ -70,6 +70,18 @@ pub fn run(gpu: &Gpu) -> Result<()> {
     };
     row("reserve/4GiB/HugePages", "ms", (0..SAMPLES).map(huge).collect::<Result<Vec<_>, _>>()?);
 
+    for source in [Source::Expandable, Source::Shared] {
+        let grow = |_| {
+            let (pool, started) = (Pool::builder().source(source).build(gpu)?, Instant::now());
+            pool.lease::<u8>(2 * GIB).map(|_lease| ms(started))
+        };
+        row(
+            &format!("grow/2GiB/{source:?}"),
+            "ms",
+            (0..SAMPLES).map(grow).collect::<Result<Vec<_>, _>>()?,
+        );
+    }
+
     for source in [Source::AllocHost, Source::HugePages, Source::Expandable] {
         let (pool, mut growing, mut trimming) =
             (Pool::builder().source(source).build(gpu)?, Vec::new(), Vec::new());

@@ -22,6 +22,7 @@ mod paging;
 mod ranges;
 mod report;
 mod scaling;
+mod staging;
 mod traces;
 mod waiting;
 
@@ -41,6 +42,7 @@ enum Group {
     Scaling,
     Copies,
     Staging,
+    Crowding,
     Ranges,
     Paging,
     Device,
@@ -62,6 +64,9 @@ struct Options {
     /// A safetensors file to load [default: 2 GiB of random tensors]
     #[arg(long)]
     checkpoint: Option<PathBuf>,
+    /// Be one of the processes that `crowding` starts.
+    #[arg(long, hide = true)]
+    rank: bool,
     /// Cargo passes this.
     #[arg(long, hide = true)]
     bench: bool,
@@ -69,6 +74,9 @@ struct Options {
 
 fn main() -> Result<()> {
     let (options, gpu) = (Options::parse(), common::gpu());
+    if let (true, Some(gpu)) = (options.rank, &gpu) {
+        return staging::rank(gpu);
+    }
     if !options.bench && options.groups.is_empty() {
         println!("skipped: run it with `cargo bench`, or name a group");
         return Ok(());
@@ -98,7 +106,10 @@ fn main() -> Result<()> {
             }
             (_, None) => println!("# {group:?} skipped: it needs a GPU"),
             (Group::Copies, Some(gpu)) => copies::pinned(gpu)?,
-            (Group::Staging, Some(gpu)) => copies::staged(gpu)?,
+            (Group::Staging, Some(gpu)) => {
+                staging::sizes(gpu).and_then(|()| copies::packed(gpu))?
+            }
+            (Group::Crowding, Some(gpu)) => staging::crowded(gpu)?,
             (Group::Ranges, Some(gpu)) => ranges::run(gpu)?,
             (Group::Paging, Some(gpu)) => paging::run(gpu)?,
             (Group::Device, Some(gpu)) => device::run(gpu)?,

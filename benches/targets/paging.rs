@@ -119,16 +119,27 @@ fn beside_decode(
         })
     };
     decode();
-    let (mut slowdowns, mut rates) = (Vec::new(), Vec::new());
-    for _ in 0..SAMPLES {
+    let bytes = PAGES * paged.cache.host_len();
+    let (side, mut host) = (gpu.new_stream()?, pool.lease_zeroed(bytes)?);
+    let slice = side.alloc_zeros::<u8>(bytes)?;
+    let pair = (0, slice.device_ptr(&side).0);
+    let mut plain = || raw_copies(way == "up", &mut host, [pair].into_iter(), bytes, &side);
+    let mut pooled = || paged.copy(way);
+    let mut rivals: [(_, &mut (dyn FnMut() -> Result<()> + Send), _, _); 2] = [
+        ("plain", &mut plain, Vec::new(), Vec::new()),
+        ("pinpool", &mut pooled, Vec::new(), Vec::new()),
+    ];
+    for turn in 0..2 * SAMPLES {
+        let (_, copy, slowdowns, rates) = &mut rivals[turn % 2];
         let (alone, stop) = (decode(), AtomicBool::new(false));
         let mut copy_pages = || {
-            let (started, mut bytes) = (Instant::now(), 0);
+            gpu.bind_to_thread().unwrap();
+            let (started, mut moved) = (Instant::now(), 0);
             while !stop.load(Relaxed) {
-                paged.copy(way).unwrap();
-                bytes += PAGES * paged.cache.host_len();
+                copy().unwrap();
+                moved += bytes;
             }
-            rates.push(bytes as f64 / 1e9 / started.elapsed().as_secs_f64());
+            rates.push(moved as f64 / 1e9 / started.elapsed().as_secs_f64());
         };
         thread::scope(|scope| {
             scope.spawn(&mut copy_pages);
@@ -136,8 +147,10 @@ fn beside_decode(
             stop.store(true, Relaxed);
         });
     }
-    row(&format!("beside_decode/{way}/{name}/slowdown"), "%", slowdowns);
-    row(&format!("beside_decode/{way}/{name}/pages"), "GB/s", rates);
+    for (rival, _, slowdowns, rates) in rivals {
+        row(&format!("beside_decode/{way}/{name}/{rival}/slowdown"), "%", slowdowns);
+        row(&format!("beside_decode/{way}/{name}/{rival}/rate"), "GB/s", rates);
+    }
     Ok(())
 }
 

@@ -42,9 +42,8 @@ pub fn run(gpu: &Gpu) -> Result<()> {
     let [mut plain, mut each]: [Lease<u8>; 2] =
         [pool.lease_zeroed(SPACE)?, pool.lease_zeroed(SPACE)?];
     let sizes = [64, 1001, 4 * KIB, 9 * KIB, 32 * KIB, 256 * KIB, 512 * KIB, MIB, 4 * MIB];
-    for (len, count) in
-        sizes.into_iter().flat_map(|len| [1, 4, 8, 64, 2048].map(|count| (len, count)))
-    {
+    let shapes = sizes.into_iter().flat_map(|len| [1, 4, 8, 64, 2048].map(|count| (len, count)));
+    for (len, count) in shapes.chain([(2 * KIB, 4800)]) {
         let count = count.min(SPACE / len);
         let mut pages = rng.choose_multiple(0..(SPACE / len).min(1 << 16), count);
         let range = |(at, page): (usize, usize)| CopyRange {

@@ -3,7 +3,7 @@
 use std::{collections::HashMap, path::Path};
 
 use anyhow::{Context, Result, bail, ensure};
-use pinpool::{Lease, Pool, Source};
+use pinpool::{BareHeap, Pool, Source};
 
 use crate::{
     common,
@@ -94,12 +94,19 @@ fn read(path: &Path) -> Result<Trace> {
 
 /// One pass, and its nanoseconds for each buffer.
 fn replay(trace: &Trace, pool: &Pool) -> pinpool::Result<f64> {
-    let mut live: Vec<Option<Lease<u8>>> = (0..trace.buffers).map(|_| None).collect();
+    replay_with(trace, |bytes| pool.lease::<u8>(bytes))
+}
+
+fn replay_with<B>(
+    trace: &Trace,
+    lease: impl Fn(usize) -> pinpool::Result<B>,
+) -> pinpool::Result<f64> {
+    let mut live: Vec<Option<B>> = (0..trace.buffers).map(|_| None).collect();
     let mut result = Ok(());
     let time = ns_each(trace.buffers, || {
         result = trace.steps.iter().try_for_each(|&(buffer, bytes)| {
             match bytes {
-                Some(bytes) => live[buffer] = Some(pool.lease(bytes)?),
+                Some(bytes) => live[buffer] = Some(lease(bytes)?),
                 None => live[buffer] = None,
             }
             Ok(())
@@ -127,6 +134,7 @@ fn peaks(name: &str, traces: &[Trace]) -> Result<()> {
     };
     let expandable = || Pool::builder().source(Source::Expandable).build(&gpu);
     row(&format!("{name}/expandable"), "x", each(&expandable)?);
+    row(&format!("{name}/auto"), "x", each(&|| Pool::builder().source(Source::Auto).build(&gpu))?);
     Ok(())
 }
 
@@ -141,9 +149,11 @@ pub fn variants(path: &Path) -> Result<()> {
 pub fn run(path: &Path) -> Result<()> {
     let (name, trace) = open(path)?;
     let pool = common::pool(Pool::builder());
-    let times =
-        (0..=SAMPLES).map(|_| replay(&trace, &pool)).collect::<pinpool::Result<Vec<_>>>()?;
+    let heap = BareHeap::new(pool.stats().limit);
+    let both = |_| Ok((replay(&trace, &pool)?, replay_with(&trace, |bytes| Ok(heap.take(bytes)))?));
+    let (times, floors): (Vec<_>, Vec<_>) = (0..=SAMPLES).map(both).collect::<Result<_>>()?;
     row(&format!("{name}/time"), "ns", times.into_iter().skip(1));
+    row(&format!("{name}/bare_heap"), "ns", floors.into_iter().skip(1));
     drop(pool);
     peaks(&name, std::slice::from_ref(&trace))?;
 

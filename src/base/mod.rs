@@ -3,8 +3,11 @@
 //! It knows nothing of CUDA, and uses no other layer.
 
 pub(crate) mod error;
+#[cfg_attr(pinpool_loom, expect(dead_code))]
+pub(crate) mod lock;
 pub(crate) mod os;
 pub(crate) mod sizes;
 pub(crate) mod stats;
+pub(crate) mod streaming;
 pub(crate) mod sync;
 pub(crate) mod wait;

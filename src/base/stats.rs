@@ -40,6 +40,9 @@ pub struct Stats {
     pub written_off: usize,
     /// The longest range of `free`. Among very many of nearly one length, it may be 3% short.
     pub largest_free_run: usize,
+    /// Bytes of device memory through which a host pool copies pages and scattered ranges. They are no
+    /// part of `reserved`; see [`Builder::copy_kernel`](crate::Builder::copy_kernel).
+    pub bounce_buffers: usize,
     /// Leases served from a cache.
     pub cache_hits: u64,
     /// Leases that had to be carved.
@@ -116,6 +119,7 @@ impl fmt::Display for Stats {
             ("  rounding", self.rounding),
             ("  written off", self.written_off),
             ("  largest free run", self.largest_free_run),
+            ("  bounce buffers", self.bounce_buffers),
         ];
         for (name, bytes) in sizes {
             writeln!(f, "{name:<18} {bytes:>14} {:>12}", Bytes(bytes))?;

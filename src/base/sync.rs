@@ -8,15 +8,17 @@ pub(crate) use model::*;
 
 #[cfg(not(pinpool_loom))]
 mod real {
-    use std::time::Duration;
     pub(crate) use std::{
         sync::atomic::{AtomicBool, AtomicU8, fence},
         thread::yield_now,
     };
 
-    pub(crate) use parking_lot::{Condvar, Mutex, MutexGuard};
+    pub(crate) use parking_lot::Mutex;
 
-    pub(crate) use crate::base::os::barrier;
+    pub(crate) use crate::base::{
+        lock::{Condvar, Lock, LockGuard, wait},
+        os::barrier,
+    };
 
     macro_rules! per_thread {
         ($($(#[$doc:meta])* static $name:ident: $type:ty = $init:expr;)*) => {
@@ -24,19 +26,6 @@ mod real {
         };
     }
     pub(crate) use per_thread;
-
-    /// Sleeps until notified, or for `timeout` if there is one.
-    pub(crate) fn wait<'a, T>(
-        condvar: &Condvar,
-        mut guard: MutexGuard<'a, T>,
-        timeout: Option<Duration>,
-    ) -> MutexGuard<'a, T> {
-        match timeout {
-            Some(timeout) => _ = condvar.wait_for(&mut guard, timeout),
-            None => condvar.wait(&mut guard),
-        }
-        guard
-    }
 
     pub(crate) struct UnsafeCell<T>(std::cell::UnsafeCell<T>);
 
@@ -59,7 +48,7 @@ mod model {
     pub(crate) use loom::{
         cell::UnsafeCell,
         sync::{
-            Condvar, MutexGuard,
+            Condvar, MutexGuard, MutexGuard as LockGuard,
             atomic::{AtomicBool, AtomicU8, fence},
         },
         thread::yield_now,
@@ -86,6 +75,8 @@ mod model {
     #[derive(Default)]
     pub(crate) struct Mutex<T>(loom::sync::Mutex<T>);
 
+    pub(crate) use Mutex as Lock;
+
     impl<T> Mutex<T> {
         pub(crate) fn new(value: T) -> Self {
             Mutex(loom::sync::Mutex::new(value))
@@ -93,6 +84,10 @@ mod model {
 
         pub(crate) fn lock(&self) -> MutexGuard<'_, T> {
             self.0.lock().unwrap()
+        }
+
+        pub(crate) fn try_lock(&self) -> Option<MutexGuard<'_, T>> {
+            self.0.try_lock().ok()
         }
     }
 

@@ -311,6 +311,8 @@ tests!(
             fn wake(self: Arc<Self>) {
                 drop(self.0.lease::<u8>(3 * MIB));
                 _ = self.0.trim();
+                drop(self.0.lease_timeout::<u8>(3 * MIB, FOREVER));
+                _ = self.0.trim();
                 assert!(!self.1, "a waker panics");
             }
         }

@@ -195,10 +195,7 @@ tests!(
         drop(device.lease::<u8>(64 * MIB, &stream).unwrap());
         let error = refused!(device.lease::<u8>(1 << 40, &stream), Error::OutOfMemory { .. });
         assert_says(&error, &["device memory", "1099511627776"]);
-        assert_eq!(
-            (held.to_vec(&stream).unwrap(), device.stats().reserved),
-            (vec![1, 2], 32 * MIB)
-        );
+        assert_eq!((held.to_vec(&stream).unwrap(), device.stats().reserved), (vec![1, 2], 2 * MIB));
     }
 
     #[needs(StandIn)]

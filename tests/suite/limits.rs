@@ -58,12 +58,17 @@ tests!(
 
     #[needs(Driver)]
     fn a_rising_size_does_not_pin_at_every_step() {
-        for source in [Source::AllocHost, Source::Expandable] {
+        // Each piece is a call, but a short one that stalls no other thread.
+        for (source, calls) in [(Source::AllocHost, 20), (Source::Expandable, 100)] {
             let pool = Pool::builder().limit(4 * GIB).source(source).build(&context()).unwrap();
             (MIB..=256 * MIB)
                 .step_by(256 * KIB)
                 .for_each(|len| drop(pool.lease::<u8>(len).unwrap()));
-            assert!(pool.stats().reserved < GIB && pool.stats().pin_calls < 20, "{}", pool.stats());
+            assert!(
+                pool.stats().reserved < GIB && pool.stats().pin_calls < calls,
+                "{}",
+                pool.stats()
+            );
         }
     }
 

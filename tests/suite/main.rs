@@ -12,6 +12,7 @@ mod records;
 
 mod accounting;
 mod borrowed;
+mod bouncing;
 mod buffers;
 mod checkpoints;
 mod contract;
@@ -44,6 +45,8 @@ mod sources;
 mod staging;
 mod threads;
 mod waiting;
+#[cfg(target_os = "linux")]
+mod workers;
 
 fn main() -> std::process::ExitCode {
     // Those with slow tests go last, so that a run that stops at its first failure ends soon.
@@ -51,6 +54,9 @@ fn main() -> std::process::ExitCode {
         copies::tests,
         ranges::tests,
         paged::tests,
+        bouncing::tests,
+        #[cfg(target_os = "linux")]
+        workers::tests,
         graphs::tests,
         foreign::tests,
         borrowed::tests,

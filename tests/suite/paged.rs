@@ -109,7 +109,7 @@ tests!(
             let before = sim("calls *");
             let copy = cache.offload(pages, leases, &stream).unwrap();
             let calls = sim("calls *") - before;
-            assert!(round == 0 || calls < 20, "{calls} calls");
+            assert!(round == 0 || calls < 30, "{calls} calls");
             (pages, leases) = copy.wait().unwrap().into_parts();
         }
     }

@@ -114,14 +114,16 @@ tests!(
                 )
             })
         };
-        let by_kernel =
-            [(12, 64), (1023, 4 * KIB), (12, 512 * KIB), (12, 64 * KIB - 4), (12, 8 * KIB - 1)];
+        let by_kernel = [(12, 64), (256, 4 * KIB), (12, 64 * KIB - 4), (12, 8 * KIB - 1)];
         by_kernel
             .into_iter()
             .for_each(|(count, len)| assert_eq!(upload(&strided(count, len)), [1, 0]));
         for (count, len) in [(11, 64), (12, MIB), (12, 64 * KIB + 4), (12, 8 * KIB + 1)] {
             assert_eq!(upload(&strided(count, len)), [0, count]);
         }
+        assert_eq!(upload(&strided(1023, 4 * KIB)), [1, 1], "through a buffer on the device");
+        let apart = Vec::from_iter(strided(24, 512 * KIB).into_iter().step_by(2));
+        assert_eq!(upload(&apart), [1, 0], "over the link");
         assert_eq!(upload(&strided(1024, 16)), [2, 0]);
         assert_eq!(upload(&strided(30_000, 16)), [3, 0]);
         let long = CopyRange { host: 0..MIB, buffer: 0, offset: MIB };

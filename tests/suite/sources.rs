@@ -1,6 +1,6 @@
 //! What is particular to each source.
 
-use crate::support::*;
+use crate::{environment::in_fork, support::*};
 
 fn build(source: Source, limit: usize) -> Result<Pool> {
     Pool::builder().limit(limit).source(source).build(&context())
@@ -16,6 +16,60 @@ fn numa_policy(address: usize) -> String {
 }
 
 tests!(
+    #[needs(Driver)]
+    fn a_program_that_pins_little_holds_little() {
+        for source in [Source::AllocHost, Source::Expandable, Source::Auto] {
+            let pool = build(source, 8 * GIB).unwrap();
+            let _few = [100, 4096, 40_000, 300_000, 600_000].map(|len| filled(&pool, 1, len));
+            assert!(pool.stats().reserved <= 2 * MIB, "{source:?}: {}", pool.stats());
+        }
+    }
+
+    #[needs(StandIn)]
+    fn auto_maps_pieces_only_where_that_is_known_to_be_safe() {
+        let maps_pieces = |setting: &str, limit| {
+            ["devices 1", setting].into_iter().for_each(|command| _ = sim(command));
+            let (before, pool) = (sim("calls cuMemMap"), build(Source::Auto, limit).unwrap());
+            assert_all(&filled(&pool, 7, MIB), 7);
+            assert_eq!(pool.stats().limit, limit);
+            let after = sim("calls cuMemMap");
+            sim("reset");
+            after > before
+        };
+        assert_eq!(maps_pieces("heal", GIB + 4096), cfg!(target_os = "linux"));
+        assert!(!maps_pieces("heal", 63 * MIB));
+        for doubt in
+            ["devices 2", "version 12080", "attribute 141 0", "fail cuMemAddressReserve 2 0 1"]
+        {
+            assert!(!maps_pieces(doubt, GIB), "{doubt}");
+        }
+    }
+
+    #[needs(UnixDriver)]
+    fn auto_serves_its_whole_limit_to_the_gpu_and_to_a_forked_child() {
+        const LIMIT: usize = 601 * MIB + 4096;
+        if harness::on_stand_in() {
+            sim("devices 1");
+        }
+        let (pool, stream) = (build(Source::Auto, LIMIT).unwrap(), context().new_stream().unwrap());
+        let (mut leases, mut slice) = (
+            [5 * MIB, 544 * MIB].map(|len| pool.lease::<u8>(len).unwrap()),
+            zeros(&stream, 4 * MIB),
+        );
+        assert!(pool.chunks().iter().any(|chunk| chunk.len() == 544 * MIB), "{:?}", pool.chunks());
+        leases.iter_mut().for_each(|lease| lease[..4 * MIB].fill(7));
+        let starts = leases.each_ref().map(|lease| &lease[..4 * MIB]);
+        assert!(in_fork(|| starts == [&vec![7; 4 * MIB]; 2]));
+        for lease in leases {
+            stream.memset_zeros(&mut slice).unwrap();
+            let range = [CopyRange { host: 0..4 * MIB, buffer: 0, offset: 0 }];
+            lease.upload_ranges(&range, [&mut slice], &stream).unwrap().wait().unwrap();
+            assert_all(&read(&stream, &slice), 7);
+        }
+        drop(pool.lease::<u8>(LIMIT).unwrap());
+        assert_eq!((pool.trim().unwrap(), pool.stats().peak_reserved), (LIMIT, LIMIT));
+    }
+
     #[needs(Driver)]
     fn expandable_runs_merge_across_pieces() {
         let pool = build(Source::Expandable, 64 * MIB).unwrap();

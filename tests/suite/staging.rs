@@ -8,7 +8,7 @@ use std::{
 use crate::support::*;
 
 /// The shortest copy of ordinary memory that goes through leases.
-const STAGED: usize = 16 * MIB;
+const STAGED: usize = 2 * MIB;
 
 fn round_trip(pool: &Pool, stream: &Arc<CudaStream>, len: usize) {
     let (data, mut slice, mut back) =
@@ -95,7 +95,7 @@ tests!(
             }
         }
         let _all = pool.lease::<u8>(2 * MIB).unwrap();
-        assert_says(&logs(|| round_trip(&pool, &stream, STAGED)), &["WARN", "ordinary memory"]);
+        assert_says(&logs(|| round_trip(&pool, &stream, 16 * MIB)), &["WARN", "ordinary memory"]);
     }
 
     #[needs(Driver)]

@@ -50,10 +50,34 @@ tests!(
     }
 
     #[needs(Nothing)]
+    fn blocks_that_are_never_hit_go_straight_to_the_heap_until_a_size_repeats() {
+        let pool = reserved(256 * MIB);
+        let leave_cached = |step: usize| {
+            drop(pool.lease::<u8>((2 + step % 7) * MIB).unwrap());
+            pool.stats().cached > 0
+        };
+        assert!((0..3000).filter(|&step| leave_cached(step)).count() < 150);
+        let before = pool.stats().cache_hits;
+        (0..3000).for_each(|_| _ = leave_cached(0));
+        assert!(pool.stats().cache_hits - before > 1900, "{}", pool.stats());
+    }
+
+    #[needs(Nothing)]
+    fn a_cache_that_mostly_hits_keeps_caching_through_its_misses() {
+        let (pool, mut rng) = (reserved(256 * MIB), fastrand::Rng::with_seed(1));
+        for _ in 0..10_000 {
+            let len = if rng.u8(..50) == 0 { rng.usize(2..9) * MIB } else { rng.usize(1..4) * KIB };
+            drop(pool.lease::<u8>(len).unwrap());
+        }
+        assert!(pool.stats().cache_hits > 9000, "{}", pool.stats());
+    }
+
+    #[needs(Nothing)]
     fn a_cache_is_bounded_by_the_limit_but_for_the_last_block() {
         let pool = reserved(256 * MIB);
         drop((1..100).map(|count| pool.lease::<u8>(count * KIB).unwrap()).collect::<Vec<_>>());
         assert!((MIB / 2..=MIB + 100 * KIB).contains(&pool.stats().cached), "{}", pool.stats());
+        let pool = reserved(256 * MIB);
         drop(pool.lease::<u8>(100 * MIB).unwrap());
         assert!((100 * MIB..=101 * MIB).contains(&pool.stats().cached), "{}", pool.stats());
     }

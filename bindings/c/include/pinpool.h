@@ -43,6 +43,7 @@ typedef enum PinpoolSource {
   PINPOOL_SOURCE_EXPANDABLE = 2,
   PINPOOL_SOURCE_MANAGED = 3,
   PINPOOL_SOURCE_SHARED = 4,
+  PINPOOL_SOURCE_AUTO = 5,
 } PinpoolSource;
 
 // A pool of host memory or of device memory. Any thread may use it.

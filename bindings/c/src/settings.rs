@@ -14,6 +14,7 @@ pub enum PinpoolSource {
     Expandable = 2,
     Managed = 3,
     Shared = 4,
+    Auto = 5,
 }
 
 /// A pool's settings. Zero is the default of each, so start from `{0}`. A device pool reads only the
@@ -53,6 +54,7 @@ impl PinpoolSettings {
             (PinpoolSource::Expandable, Source::Expandable),
             (PinpoolSource::Managed, Source::Managed),
             (PinpoolSource::Shared, Source::Shared),
+            (PinpoolSource::Auto, Source::Auto),
         ];
         let source = sources
             .into_iter()

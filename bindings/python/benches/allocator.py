@@ -19,7 +19,7 @@ import pinpool.torch
 import torch
 
 TUNED = "pinned_use_cuda_host_register:True,pinned_num_register_threads:8,pinned_use_background_threads:True"
-ALLOCATORS = ["stock", "tuned", "pinpool", "huge_pages"]
+ALLOCATORS = ["stock", "tuned", "pinpool", "shared"]
 
 
 def pinned(size: int) -> torch.Tensor:
@@ -49,7 +49,12 @@ def forget() -> None:
 
 
 def tensors(traces: list[Path]) -> dict[str, object]:
-    figures: dict[str, object] = {"4.5 GiB, s": seconds(lambda: pinned(9 << 29)), "GiB held": held() / 2**30}
+    figures: dict[str, object] = {}
+    few = [pinned(size) for size in (100, 4096, 300_000, 600_000)]
+    figures["under 1 MiB, MiB held"] = held() / 2**20
+    few.clear()
+    forget()
+    figures |= {"4.5 GiB, s": seconds(lambda: pinned(9 << 29)), "GiB held": held() / 2**30}
     forget()
     small, large, on_gpu = (
         pinned(4096),
@@ -138,8 +143,8 @@ def main() -> None:
             environment = os.environ | {"PYTORCH_CUDA_ALLOC_CONF": TUNED if name == "tuned" else ""}
             subprocess.run([sys.executable, *sys.argv, "--child", name], env=environment, check=True)
         return
-    if options.child in ("pinpool", "huge_pages"):
-        pinpool.torch.install(source="huge_pages" if options.child == "huge_pages" else None)
+    if options.child in ("pinpool", "shared"):
+        pinpool.torch.install(source="shared" if options.child == "shared" else None)
     torch.zeros(1, device="cuda")
     for name, figure in jobs[options.job](options.traces).items():
         print(

@@ -30,18 +30,31 @@ pub fn context(ordinal: usize) -> Result<Arc<CudaContext>> {
         "cuCtxGetCurrent",
         "cuCtxSetCurrent",
     ])?;
-    let mut count = 0;
-    // SAFETY: `count` outlives the call.
-    match unsafe { cuInit(0).and_then(|()| cuDeviceGetCount(&mut count)) } {
-        Ok(()) if ordinal < count as usize => Ok(CudaContext::new(ordinal)?),
-        Ok(()) | Err(Fault { code: Fault::NO_DEVICE, .. }) => {
-            Err(Error::NoDevice { ordinal, count: count as usize })
-        }
+    // SAFETY: the call has no preconditions.
+    match unsafe { cuInit(0) }.and_then(|()| device_count()) {
+        Ok(count) if ordinal < count => Ok(CudaContext::new(ordinal)?),
+        Ok(count) => Err(Error::NoDevice { ordinal, count }),
+        Err(Fault { code: Fault::NO_DEVICE, .. }) => Err(Error::NoDevice { ordinal, count: 0 }),
         Err(Fault { code: Fault::STUB_LIBRARY, .. }) => {
             Err(Error::NoDriver { reason: "the library found is the toolkit's stub".into() })
         }
         Err(fault) => Err(Error::NoDriver { reason: fault.to_string() }),
     }
+}
+
+pub(crate) fn device_count() -> Result<usize, Fault> {
+    let mut count = 0;
+    // SAFETY: `count` outlives the call.
+    unsafe { cuDeviceGetCount(&mut count)? };
+    Ok(count as usize)
+}
+
+/// The newest CUDA that the driver supports, as 1000 times the major version and 10 times the minor.
+pub(crate) fn version() -> Result<i32, Fault> {
+    let mut version = 0;
+    // SAFETY: `version` outlives the call.
+    unsafe { cuDriverGetVersion(&mut version)? };
+    Ok(version)
 }
 
 /// Fails unless memory of one context may be used on this stream.

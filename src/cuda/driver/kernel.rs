@@ -9,11 +9,27 @@ use super::{Scope, StreamRef, api::*, copy::Direction, sys::*};
 
 const PTX: &str = concat!(include_str!("copy_ranges.ptx"), "\0");
 
-/// A block takes one multiprocessor. Four fill a PCIe 5 link, and more only take from other work.
-const BLOCKS: u32 = 4;
-const THREADS: u32 = 1024;
-/// How many moves the kernel makes at once: one in each warp.
-pub(crate) const WARPS: usize = (BLOCKS * THREADS / 32) as usize;
+/// Where the moves of one launch lead.
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) enum Reach {
+    Link(Direction),
+    Device,
+}
+
+impl Reach {
+    /// The blocks, and the threads of each. Four large ones fill a PCIe 5 link, and more only take from
+    /// other work. On the device, many small ones fit in beside that work and are soon gone.
+    fn shape(self) -> (u32, u32) {
+        if self == Reach::Device { (128, 256) } else { (4, 1024) }
+    }
+
+    /// Into how many moves a launch's bytes are cut at least. Each warp makes one at a time.
+    pub(crate) fn shares(self) -> usize {
+        let (blocks, threads) = self.shape();
+        (blocks * threads / 32) as usize * if self == Reach::Device { 1 } else { 2 }
+    }
+}
+
 /// How many words a warp loads before it stores any.
 pub(crate) const WORDS_AT_ONCE: usize = 4 * 32;
 
@@ -72,13 +88,14 @@ impl CopyKernel {
     /// conflicting use, until the kernel has run.
     pub(crate) unsafe fn launch(
         self,
-        direction: Direction,
+        reach: Reach,
         mut table: u64,
         mut count: u32,
         stream: StreamRef<'_>,
         _: &Scope<'_>,
     ) -> Result<(), Fault> {
-        let mut to_host = u32::from(direction == Direction::Down);
+        let mut to_host = u32::from(reach == Reach::Link(Direction::Down));
+        let (blocks, threads) = reach.shape();
         let mut arguments: [*mut c_void; 3] =
             [(&raw mut table).cast(), (&raw mut count).cast(), (&raw mut to_host).cast()];
         let (arguments, stream) = (arguments.as_mut_ptr(), stream.handle);
@@ -87,10 +104,10 @@ impl CopyKernel {
         unsafe {
             cuLaunchKernel(
                 ptr::with_exposed_provenance_mut(self.function),
-                BLOCKS,
+                blocks,
                 1,
                 1,
-                THREADS,
+                threads,
                 1,
                 1,
                 0,

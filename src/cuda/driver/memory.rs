@@ -4,7 +4,7 @@ use std::{ptr, sync::Arc};
 
 use cudarc::driver::{CudaContext, CudaStream};
 
-use super::{EventRef, RestoreContextOnDrop, Scope, api::*, sys::*};
+use super::{EventRef, RestoreContextOnDrop, Scope, StreamRef, api::*, sys::*};
 
 /// Pinned memory. With unified addressing, every context counts it as pinned.
 pub(crate) fn alloc_host(context: &CudaContext, bytes: usize) -> Result<usize, Fault> {
@@ -123,12 +123,14 @@ impl MemoryPool {
     }
 
     /// Memory that exists once `stream` has reached this point.
-    pub(crate) fn alloc(&self, bytes: usize, stream: &CudaStream) -> Result<usize, Fault> {
+    pub(crate) fn alloc<'a>(
+        &self,
+        bytes: usize,
+        stream: impl Into<StreamRef<'a>>,
+    ) -> Result<usize, Fault> {
         let (_scope, mut address) = (Scope::relaxed(&self.context)?, 0);
         // SAFETY: the pool and the stream are alive, and `address` outlives the call.
-        unsafe {
-            cuMemAllocFromPoolAsync(&mut address, bytes, self.handle, stream.cu_stream().cast())?
-        };
+        unsafe { cuMemAllocFromPoolAsync(&mut address, bytes, self.handle, stream.into().handle)? };
         Ok(address as usize)
     }
 

@@ -52,11 +52,19 @@ impl Reservation {
         }
     }
 
-    /// Lets the host or a device read and write a piece.
-    pub(crate) fn grant(&self, at: usize, len: usize, location: Location) -> Result<(), Fault> {
+    /// Lets the host or devices read and write a piece.
+    pub(crate) fn grant(
+        &self,
+        at: usize,
+        len: usize,
+        to: impl IntoIterator<Item = Location>,
+    ) -> Result<(), Fault> {
         let _scope = Scope::relaxed(&self.context)?;
-        // SAFETY: one description is passed, and it outlives the call. Access only widens.
-        unsafe { cuMemSetAccess(at as u64, len, &Access { location, flags: ACCESS_READ_WRITE }, 1) }
+        let access = Vec::from_iter(
+            to.into_iter().map(|location| Access { location, flags: ACCESS_READ_WRITE }),
+        );
+        // SAFETY: that many descriptions are passed, and they outlive the call. Access only widens.
+        unsafe { cuMemSetAccess(at as u64, len, access.as_ptr(), access.len()) }
     }
 
     /// # Safety

@@ -1,23 +1,27 @@
 //! Work queued on a stream that owns a host buffer until it ends.
 
+mod bounce;
 pub(crate) mod copies;
 pub(crate) mod direct;
 mod in_flight;
 mod launch;
 mod methods;
+mod moves;
 mod scatter;
 mod shapes;
 mod watcher;
 
 use std::sync::Arc;
 
+pub(crate) use bounce::Bounces;
 pub(crate) use copies::Exclusive;
 pub use copies::{Loan, WorkResult};
 use cudarc::driver::CudaContext;
 pub use in_flight::InFlight;
 pub(crate) use launch::{Launch, launch};
 pub(crate) use methods::{download_methods, upload_methods};
-pub(crate) use scatter::{Scatter, TableInUse, Tables, head_start};
+pub(crate) use moves::{TableInUse, Tables};
+pub(crate) use scatter::{Scatter, head_start};
 pub(crate) use shapes::resolve;
 pub use shapes::{CopyRange, Pitched};
 

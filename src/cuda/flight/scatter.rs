@@ -1,13 +1,23 @@
-//! Many ranges in one direction, and the choice between the copy engine and the copy kernel.
+//! Many ranges in one direction, and the choice of their route.
 //!
-//! The engine takes no multiprocessor, but each range costs it a driver call of about 2.5 us. The
-//! kernel moves any number for one call. The sizes below are where the two met on an H100.
+//! - The copy engine takes no multiprocessor, but each range costs it a driver call of about 2.5 us.
+//! - Ranges that lie together on the host cross the link as one copy, to or from a [`Bounces`] buffer,
+//!   and the copy kernel scatters or gathers them on the device.
+//! - The kernel can also reach over the link, for any ranges, but that slows other kernels down.
+//!
+//! The sizes below are where the routes met on an H100.
+//!
+//! [`Bounces`]: super::Bounces
 
-use crate::base::{error::Result, sizes::KIB};
+use super::{TableInUse, Tables, bounce::BUFFER, moves::Moves};
+use crate::base::{
+    error::Result,
+    sizes::{KIB, MIB},
+};
 use crate::cuda::{
     driver::{
         copy::{self, Direction, Rows},
-        kernel::{Move, WARPS, WORDS_AT_ONCE},
+        kernel::Reach,
     },
     order::Submission,
 };
@@ -16,8 +26,12 @@ use crate::cuda::{
 const FEWEST_FOR_KERNEL: usize = 12;
 /// Fewer ranges than this are prepared in less time than a launch takes.
 const FEWEST_FOR_HEAD_START: usize = 1024;
-/// The most that one warp moves before it takes the next entry of the table.
-const LONGEST_MOVE: usize = 32 * KIB;
+/// Up to this many bytes, a second step on the device costs more than the kernel takes over the link.
+const MOST_OVER_LINK: usize = MIB;
+/// The engine falls well behind the kernel on copies that are shorter than this, on average.
+const SHORTEST_RUN: usize = 512 * KIB;
+/// A run keeps its address in a buffer, modulo this, so that ranges move in words as wide as before.
+const ALIGN: usize = 256;
 
 /// Divides `items`, each of which makes `ranges_each` ranges, into those to queue first and the rest.
 ///
@@ -29,39 +43,19 @@ pub(crate) fn head_start<T>(items: &[T], ranges_each: usize) -> impl Iterator<It
     [head, rest].into_iter().filter(|part| !part.is_empty())
 }
 
-/// A supplier of pinned tables for the copy kernel.
-pub(crate) trait Tables {
-    /// Has `fill` write a table of at most `len` moves and say how many it wrote, and queues the
-    /// kernel on those. It returns `None` if nothing was queued.
-    ///
-    /// # Safety
-    ///
-    /// No two moves write the same byte. All that they name stays valid, and free of conflicting
-    /// use, until the submission's stream has run them.
-    unsafe fn launch<'s>(
-        &self,
-        direction: Direction,
-        len: usize,
-        fill: &mut dyn FnMut(&mut [Move]) -> usize,
-        submission: &'s Submission<'_>,
-    ) -> Option<Box<dyn TableInUse + 's>>;
-}
-
-/// A table that a queued kernel reads. Dropping it gives it back once that kernel has run. Keep it
-/// until the call's other tables are leased, or each of those leases polls its event needlessly.
-pub(crate) trait TableInUse {}
-
 #[derive(Clone, Copy, Debug, PartialEq)]
-struct Span {
-    host: usize,
-    device: u64,
-    bytes: usize,
+pub(super) struct Span {
+    pub(super) host: usize,
+    pub(super) device: u64,
+    pub(super) bytes: usize,
+    /// Whether it does not go on from the one before, in one allocation of the host's.
+    starts_run: bool,
 }
 
 impl Span {
     /// The widest word that the kernel can move it in.
     #[inline]
-    fn word(self) -> usize {
+    pub(super) fn word(self) -> usize {
         match (self.host | self.device as usize | self.bytes).trailing_zeros() {
             4.. => 16,
             2.. => 4,
@@ -69,9 +63,9 @@ impl Span {
         }
     }
 
-    /// Whether the kernel moves it faster than a copy of its own would.
+    /// Whether the kernel moves it over the link faster than a copy of its own would.
     #[inline]
-    fn suits_kernel(self, direction: Direction) -> bool {
+    pub(super) fn suits_kernel(self, direction: Direction) -> bool {
         let longest = match self.word() {
             16 if direction == Direction::Up => 512 * KIB,
             16 => 256 * KIB,
@@ -87,11 +81,19 @@ pub(crate) struct Scatter {
     spans: Vec<Span>,
     /// The length of all the ranges together.
     bytes: usize,
+    runs: usize,
+    /// Where on the host a range would go on from the last one.
+    run_end: Option<usize>,
 }
 
 impl Scatter {
     pub(crate) fn new(direction: Direction, capacity: usize) -> Scatter {
-        Scatter { direction, spans: Vec::with_capacity(capacity), bytes: 0 }
+        Scatter { direction, spans: Vec::with_capacity(capacity), bytes: 0, runs: 0, run_end: None }
+    }
+
+    /// Notes that the next range may be in another allocation of the host's.
+    pub(crate) fn end_run(&mut self) {
+        self.run_end = None;
     }
 
     /// Adds a range. If it is in the `same_buffers` as the one before, and continues it on both
@@ -99,15 +101,15 @@ impl Scatter {
     #[inline]
     pub(crate) fn push(&mut self, host: usize, device: u64, bytes: usize, same_buffers: bool) {
         self.bytes = self.bytes.saturating_add(bytes);
+        let starts_run = self.run_end.replace(host + bytes) != Some(host);
+        self.runs += usize::from(starts_run);
         match self.spans.last_mut() {
             Some(last)
-                if same_buffers
-                    && (last.host + last.bytes, last.device + last.bytes as u64)
-                        == (host, device) =>
+                if same_buffers && !starts_run && last.device + last.bytes as u64 == device =>
             {
                 last.bytes += bytes;
             }
-            _ => self.spans.push(Span { host, device, bytes }),
+            _ => self.spans.push(Span { host, device, bytes, starts_run }),
         }
     }
 
@@ -146,84 +148,126 @@ impl Scatter {
         submission: &'s Submission<'_>,
         queued: &mut bool,
     ) -> Result<Vec<Box<dyn TableInUse + 's>>> {
-        let mut in_use = Vec::new();
+        let (direction, mut in_use) = (self.direction, Vec::new());
         let suited =
-            self.spans.iter().filter(|span| span.bytes > 0 && span.suits_kernel(self.direction));
-        let is_worth_it = suited.take(FEWEST_FOR_KERNEL).count() == FEWEST_FOR_KERNEL;
-        let by_kernel =
-            is_worth_it.then(kernel).flatten().is_some_and(|(tables, host_to_device)| {
-                let mut moves = Moves::new(self, host_to_device);
-                while let len @ 1.. = moves.likely_len() {
-                    let mut fill = |table: &mut [Move]| moves.fill(table);
-                    // SAFETY: the moves are parts of ranges that do not overlap, and that the caller keeps.
-                    let table =
-                        unsafe { tables.launch(self.direction, len, &mut fill, submission) };
-                    // The engine then moves some bytes a second time, which does no harm.
-                    let Some(table) = table else { return false };
-                    in_use.push(table);
-                    *queued = true;
-                }
-                true
-            });
-        for span in
-            self.spans.iter().filter(|span| !(by_kernel && span.suits_kernel(self.direction)))
+            self.spans.iter().filter(|span| span.bytes > 0 && span.suits_kernel(direction));
+        let suits_link = suited.take(FEWEST_FOR_KERNEL).count() == FEWEST_FOR_KERNEL;
+        let (suits_buffer, mut by_kernel) = (self.suits_buffer(), false);
+        // Where a route fails half way, the engine moves some bytes a second time, which does no harm.
+        if let Some((tables, host_to_device)) = (suits_link || suits_buffer).then(kernel).flatten()
         {
+            if let Some(buffer) = suits_buffer.then(|| tables.bounces().take(submission)).flatten()
+            {
+                *queued = true;
+                // SAFETY: the caller answers for the ranges, and the buffer is this stream's to use.
+                if unsafe { self.queue_through(buffer.address(), tables, submission, &mut in_use)? }
+                {
+                    return Ok(in_use);
+                }
+            } else if suits_link {
+                let moves = Moves::new(
+                    direction,
+                    Reach::Link(direction),
+                    &self.spans,
+                    self.bytes,
+                    host_to_device,
+                );
+                // SAFETY: the caller answers for the ranges.
+                by_kernel = unsafe { moves.launch(tables, submission, &mut in_use) };
+                *queued |= !in_use.is_empty();
+            }
+        }
+        for span in self.spans.iter().filter(|span| !(by_kernel && span.suits_kernel(direction))) {
             let managed = is_managed(span.host);
             let rows = Rows { managed, ..Rows::one(span.host, span.device, span.bytes) };
             // SAFETY: the caller keeps both sides until the stream has run the copy.
-            unsafe { copy::transfer(self.direction, rows, submission.stream, &submission.scope)? };
+            unsafe { copy::transfer(direction, rows, submission.stream, &submission.scope)? };
             *queued = true;
         }
         Ok(in_use)
     }
-}
 
-/// The ranges that suit the kernel, cut short enough to give each warp two or more.
-struct Moves<'a> {
-    direction: Direction,
-    host_to_device: u64,
-    /// The bytes of one move, unless a warp can load more at once.
-    share: usize,
-    /// How many more moves than ranges there are likely to be.
-    cuts: usize,
-    /// The ranges that are left, and how many bytes of the first are in a table already.
-    spans: &'a [Span],
-    done: usize,
-}
-
-impl Moves<'_> {
-    fn new(scatter: &Scatter, host_to_device: u64) -> Moves<'_> {
-        let Scatter { direction, ref spans, bytes } = *scatter;
-        let share = (bytes / (2 * WARPS)).next_power_of_two().min(LONGEST_MOVE);
-        Moves { direction, host_to_device, share, cuts: bytes / share, spans, done: 0 }
+    /// Whether the ranges make long runs on the host, and are too short to be copies of their own.
+    fn suits_buffer(&self) -> bool {
+        self.spans.len() >= FEWEST_FOR_KERNEL
+            && self.bytes > MOST_OVER_LINK
+            && (self.bytes / self.spans.len()..self.bytes / self.runs + 1).contains(&SHORTEST_RUN)
+            && self.spans.len() > self.runs
     }
 
-    fn likely_len(&self) -> usize {
-        if self.spans.is_empty() { 0 } else { self.spans.len().saturating_add(self.cuts) }
-    }
-
-    /// Writes the next moves, and returns their number.
-    fn fill(&mut self, table: &mut [Move]) -> usize {
-        let (mut written, mut spans, mut done) = (0, self.spans, self.done);
-        while let [span, rest @ ..] = spans
-            && let Some(entry) = table.get_mut(written)
-        {
-            let suits = span.suits_kernel(self.direction);
-            let bytes = self.share.max(WORDS_AT_ONCE * span.word()).min(span.bytes - done);
-            let host = ((span.host + done) as u64).wrapping_add(self.host_to_device);
-            let device = span.device + done as u64;
-            *entry = match self.direction {
-                Direction::Up => Move::new(device, host, bytes as u32),
-                Direction::Down => Move::new(host, device, bytes as u32),
+    /// Queues every range by way of a buffer on the device, and says whether it could.
+    ///
+    /// # Safety
+    ///
+    /// As for [`Self::queue`], with tables. The stream may use [`BUFFER`] bytes at `buffer`.
+    unsafe fn queue_through<'s>(
+        &self,
+        buffer: u64,
+        tables: &dyn Tables,
+        submission: &'s Submission<'_>,
+        in_use: &mut Vec<Box<dyn TableInUse + 's>>,
+    ) -> Result<bool> {
+        let (direction, mut left) = (self.direction, (&self.spans[..], 0));
+        while !left.0.is_empty() {
+            let Turn { runs, spans, bytes } = Turn::take(&mut left, BUFFER);
+            let cross_link = || {
+                runs.iter().try_for_each(|run| {
+                    let rows = Rows::one(run.host, buffer + run.device, run.bytes);
+                    // SAFETY: a run is made of whole ranges in one allocation, and fits the buffer.
+                    unsafe { copy::transfer(direction, rows, submission.stream, &submission.scope) }
+                })
             };
-            written += usize::from(suits && bytes > 0);
-            done += bytes;
-            if done == span.bytes || !suits {
-                (spans, done) = (rest, 0);
+            if direction == Direction::Up {
+                cross_link()?;
+            }
+            let moves = Moves::new(direction, Reach::Device, &spans, bytes, buffer);
+            // SAFETY: each range has bytes of the buffer to itself, and the caller answers for the rest.
+            if !unsafe { moves.launch(tables, submission, in_use) } {
+                return Ok(false);
+            }
+            if direction == Direction::Down {
+                cross_link()?;
             }
         }
-        (self.spans, self.done) = (spans, done);
-        written
+        Ok(true)
+    }
+}
+
+/// One bufferful of ranges.
+struct Turn {
+    /// The copies over the link, whose `device` is an offset in the buffer.
+    runs: Vec<Span>,
+    /// The ranges, whose `host` is an offset in the buffer.
+    spans: Vec<Span>,
+    bytes: usize,
+}
+
+impl Turn {
+    /// Takes all that fits `room` from the ranges that are `left`, of whose first some bytes may be done.
+    fn take(left: &mut (&[Span], usize), room: usize) -> Turn {
+        let (mut runs, mut spans, mut at) =
+            (Vec::<Span>::new(), Vec::with_capacity(left.0.len().min(room / KIB)), 0);
+        while let &mut ([span, rest @ ..], done) = left {
+            let host = span.host + done;
+            if span.starts_run || runs.is_empty() {
+                at += host.wrapping_sub(at) % ALIGN;
+                if at >= room {
+                    break;
+                }
+                runs.push(Span { host, device: at as u64, bytes: 0, starts_run: true });
+            }
+            let bytes = (span.bytes - done).min(room - at);
+            runs.last_mut().expect("there is one now").bytes += bytes;
+            spans.push(Span { host: at, device: span.device + done as u64, bytes, ..*span });
+            at += bytes;
+            if done + bytes < span.bytes {
+                left.1 += bytes;
+                break;
+            }
+            *left = (rest, 0);
+        }
+        runs.retain(|run| run.bytes > 0);
+        Turn { runs, spans, bytes: at.min(room) }
     }
 }
 
@@ -247,6 +291,41 @@ mod tests {
             }
             let expected = writes.iter().any(|&count| count > 1);
             assert_eq!([up.overlaps(), down.overlaps()], [expected; 2], "{ranges:?}");
+        }
+    }
+
+    #[test]
+    fn turns_carry_every_byte_once_and_no_copy_crosses_the_end_of_a_run() {
+        let mut rng = fastrand::Rng::with_seed(1);
+        for _ in 0..if cfg!(miri) { 3 } else { 300 } {
+            let (mut scatter, mut host, mut expected, mut ends) =
+                (Scatter::new(Direction::Up, 0), 0, vec![], vec![]);
+            for range in 0..rng.u64(1..20) {
+                match rng.u8(..6) {
+                    0 => host += rng.usize(1..300),
+                    1 => (scatter.end_run(), ends.push(host)).0,
+                    _ => {}
+                }
+                let bytes = rng.usize(..700);
+                scatter.push(host, range << 20, bytes, false);
+                expected.extend((host..host + bytes).zip(range << 20..));
+                host += bytes;
+            }
+            let (mut left, mut moved) = ((&scatter.spans[..], 0), vec![]);
+            while !left.0.is_empty() {
+                let (turn, mut buffer) = (Turn::take(&mut left, 512), [usize::MAX; 512]);
+                for Span { host, device, bytes, .. } in turn.runs {
+                    assert!(!ends.iter().any(|end| (host + 1..host + bytes).contains(end)));
+                    assert_eq!(host % ALIGN, device as usize % ALIGN);
+                    (0..bytes).for_each(|byte| buffer[device as usize + byte] = host + byte);
+                }
+                for span in turn.spans {
+                    moved.extend(
+                        buffer[span.host..][..span.bytes].iter().copied().zip(span.device..),
+                    );
+                }
+            }
+            assert_eq!(moved, expected);
         }
     }
 

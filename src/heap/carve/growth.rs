@@ -2,15 +2,15 @@
 
 use std::ops::Range;
 
-use super::{Class, Heap, PAGE, Place, policy, runs::State};
+use super::{Class, Heap, PAGE, Pieces, Place, pieces::total, policy, runs::State};
 
 /// How a source's memory is laid out.
 #[derive(Clone, Copy, Debug)]
 pub(crate) enum Layout {
     /// Unrelated chunks, which no block may span. The pool asks for `step` bytes or more.
     Chunks { step: usize },
-    /// Equal pieces mapped into one range of addresses, where runs merge across pieces.
-    Pieces { base: usize, len: usize, piece: usize },
+    /// Pieces mapped into one range of addresses, where runs merge across pieces.
+    Pieces(Pieces),
 }
 
 impl Layout {
@@ -19,21 +19,41 @@ impl Layout {
         Layout::Chunks { step: policy::least_step(limit, preferred) }
     }
 
-    /// Every chunk is a multiple of this.
+    /// Pieces of one length, and no separate chunks.
+    #[cfg(test)]
+    pub(crate) fn even(base: usize, len: usize, piece: usize) -> Layout {
+        Layout::Pieces(Pieces { base, len, shortest: piece, longest: piece, chunks_from: None })
+    }
+
+    /// What the limit is rounded down to, so that all of it can be used.
     pub(crate) fn granule(self) -> usize {
         match self {
-            Layout::Chunks { .. } => PAGE,
-            Layout::Pieces { piece, .. } => piece,
+            Layout::Pieces(Pieces { longest, chunks_from: None, .. }) => longest,
+            _ => PAGE,
         }
+    }
+
+    /// The least step, if there can be separate chunks.
+    pub(super) fn step(self) -> Option<usize> {
+        match self {
+            Layout::Chunks { step } => Some(step),
+            Layout::Pieces(pieces) => pieces.chunks_from.and(Some(pieces.longest)),
+        }
+    }
+
+    pub(super) fn pieces(self) -> Option<Pieces> {
+        if let Layout::Pieces(pieces) = self { Some(pieces) } else { None }
     }
 }
 
 #[derive(Debug, PartialEq, Eq)]
 pub(crate) enum Addition {
     /// One chunk of `wanted` bytes, or of as few as `least` if the source has no more.
-    Chunk { wanted: usize, least: usize },
-    /// A piece of `len` bytes at each of these addresses.
-    Pieces { at: Vec<usize>, len: usize },
+    Chunk {
+        wanted: usize,
+        least: usize,
+    },
+    Pieces(Vec<Range<usize>>),
 }
 
 /// How to grow: first release the `traded` chunks, and then make the `addition`. In that order, the
@@ -53,12 +73,21 @@ impl Heap {
         let mut free = self.free_chunks();
         free.retain(|chunk| !avoid.overlaps(chunk));
         let room = self.room().saturating_sub(avoid.room());
-        match self.layout {
-            Layout::Chunks { step } => self.plan_chunk(class, step, free, room),
-            Layout::Pieces { piece, .. } => {
-                self.plan_pieces(class.span(), piece, free, room, avoid)
-            }
-        }
+        let chunk = self.layout.step().and_then(|step| self.plan_chunk(class, step, &free, room));
+        let pieces = self
+            .layout
+            .pieces()
+            .and_then(|pieces| self.plan_pieces(class.span(), pieces, &free, room, avoid));
+        [pieces, chunk]
+            .into_iter()
+            .flatten()
+            .min_by_key(|plan| (!plan.traded.is_empty(), self.is_slow(&plan.addition)))
+    }
+
+    /// Whether these are so many pieces that a chunk of their own would be better.
+    fn is_slow(&self, addition: &Addition) -> bool {
+        let chunks_from = self.layout.pieces().and_then(|pieces| pieces.chunks_from);
+        matches!((addition, chunks_from), (Addition::Pieces(pieces), Some(from)) if total(pieces) >= from)
     }
 
     /// How to add `bytes`, rounded up but within the limit, as one range to an empty heap.
@@ -66,20 +95,19 @@ impl Heap {
         let limit = self.limit;
         // Rounded as a lease is, so that a lease of the same size fits.
         let class = Class::of(bytes.min(limit))?;
-        let bytes = class.size().next_multiple_of(self.layout.granule()).min(limit);
-        Some(match self.layout {
-            Layout::Chunks { .. } => Addition::Chunk { wanted: bytes, least: bytes },
-            Layout::Pieces { base, piece, .. } => {
-                Addition::Pieces { at: (base..base + bytes).step_by(piece).collect(), len: piece }
-            }
-        })
+        let bytes = class.size().next_multiple_of(PAGE).min(limit);
+        let covering =
+            |pieces: Pieces| Vec::from_iter(pieces.covering(pieces.base..pieces.base + bytes));
+        let pieces = self.layout.pieces().map(covering).filter(|pieces| total(pieces) <= limit);
+        let pieces = pieces.map(Addition::Pieces).filter(|pieces| !self.is_slow(pieces));
+        pieces.or(Some(Addition::Chunk { wanted: bytes, least: bytes }))
     }
 
     fn plan_chunk(
         &self,
         class: Class,
         step: usize,
-        free: Vec<Range<usize>>,
+        free: &[Range<usize>],
         room: usize,
     ) -> Option<Plan> {
         let (least, lens) = (class.span(), free.iter().map(Range::len));
@@ -99,24 +127,29 @@ impl Heap {
     fn plan_pieces(
         &self,
         len: usize,
-        piece: usize,
-        free: Vec<Range<usize>>,
+        pieces: Pieces,
+        free: &[Range<usize>],
         room: usize,
         avoid: &Place,
     ) -> Option<Plan> {
-        let windows = self.runs.holes().filter_map(|hole| self.window(hole, len, piece));
+        let windows = self.runs.holes().filter_map(|hole| self.window(hole, len, pieces));
         let mut windows: Vec<_> = windows.filter(|(window, _)| !avoid.overlaps(window)).collect();
-        windows.sort_by_key(|(_, missing)| missing.len());
-        windows.into_iter().find_map(|(window, at)| {
+        windows.sort_by_key(|(_, missing)| total(missing));
+        windows.into_iter().find_map(|(window, missing)| {
             let outside = free.iter().filter(|chunk| !window.contains(&chunk.start)).cloned();
-            let (traded, _) = trade(outside, at.len() * piece, room)?;
-            Some(Plan { traded, addition: Addition::Pieces { at, len: piece } })
+            let (traded, _) = trade(outside, total(&missing), room)?;
+            Some(Plan { traded, addition: Addition::Pieces(missing) })
         })
     }
 
-    /// A range of `len` bytes with no block in it, and the addresses of the pieces that must be
+    /// A range of `len` bytes with no block in it, and the pieces that must be
     /// mapped to fill it. It starts at the free run before `hole`, or at the hole if there is none.
-    fn window(&self, hole: u32, len: usize, piece: usize) -> Option<(Range<usize>, Vec<usize>)> {
+    fn window(
+        &self,
+        hole: u32,
+        len: usize,
+        pieces: Pieces,
+    ) -> Option<(Range<usize>, Vec<Range<usize>>)> {
         let free_before =
             self.runs.before(hole).filter(|&id| self.runs.get(id).state == State::Free);
         let first = free_before.unwrap_or(hole);
@@ -130,7 +163,7 @@ impl Heap {
             .take_while(|run| matches!(run.state, State::Free | State::Hole))
         {
             if run.state == State::Hole {
-                missing.extend((run.addr..run.range().end.min(end)).step_by(piece));
+                missing.extend(pieces.covering(run.addr..run.range().end.min(end)));
             }
             if run.range().end >= end {
                 return Some((start..end, missing));

@@ -68,8 +68,8 @@ pub(crate) struct Heap {
 impl Heap {
     pub(crate) fn new(layout: Layout, limit: usize) -> Heap {
         let mut runs = Runs::new();
-        if let Layout::Pieces { base, len, .. } = layout {
-            runs.insert(base, len, State::Hole);
+        if let Layout::Pieces(pieces) = layout {
+            runs.insert(pieces.base, pieces.len, State::Hole);
         }
         Heap {
             layout,
@@ -161,6 +161,10 @@ impl Heap {
         self.chunks[&chunk.start].is_reserve
     }
 
+    pub(crate) fn starts_chunk(&self, addr: usize) -> bool {
+        self.chunks.contains_key(&addr)
+    }
+
     /// Every chunk, in order of address.
     pub(crate) fn chunks(&self) -> Vec<Range<usize>> {
         self.chunks.iter().map(|(&addr, chunk)| addr..addr + chunk.len).collect()
@@ -201,11 +205,10 @@ impl Heap {
 
     /// Forgets a chunk that its source has taken back.
     pub(crate) fn remove_chunk(&mut self, chunk: Leaving) {
-        self.chunks.remove(&chunk.range.start);
         self.reserved -= chunk.range.len();
-        match self.layout {
-            Layout::Chunks { .. } => self.runs.remove(chunk.run),
-            Layout::Pieces { .. } => self.runs.unmap(chunk.run),
+        match self.chunks.remove(&chunk.range.start).and_then(|chunk| chunk.first_run) {
+            Some(_) => self.runs.remove(chunk.run),
+            None => self.runs.unmap(chunk.run),
         }
     }
 
@@ -258,33 +261,30 @@ impl Heap {
             .collect()
     }
 
-    /// The run at the lowest address of each chunk, or of the one range that holds all pieces.
+    /// The run at the lowest address of each separate chunk, and of the range that holds all pieces.
     pub(super) fn first_runs(&self) -> Vec<u32> {
-        match self.layout {
-            Layout::Chunks { .. } => self.chunks.values().filter_map(|c| c.first_run).collect(),
-            Layout::Pieces { .. } => vec![runs::FIRST],
-        }
+        let chunks = self.chunks.values().filter_map(|chunk| chunk.first_run);
+        chunks.chain(self.layout.pieces().map(|_| runs::FIRST)).collect()
     }
 
     fn free_chunks_with_runs(&self) -> Vec<(u32, Range<usize>)> {
-        let range = |(&addr, chunk): (&usize, &Chunk)| addr..addr + chunk.len;
-        match self.layout {
-            Layout::Chunks { .. } => {
-                let first_runs = self.chunks.values().filter_map(|chunk| chunk.first_run);
-                let is_free = |(id, chunk): &(u32, Range<usize>)| {
-                    let run = self.runs.get(*id);
-                    run.state == State::Free && run.range() == *chunk
-                };
-                first_runs.zip(self.chunks.iter().map(range)).filter(is_free).collect()
-            }
-            Layout::Pieces { piece, .. } => {
-                let pieces_in = |id| {
-                    let run = self.runs.get(id).range();
-                    let inside = self.chunks.range(run.clone()).map(range);
-                    inside.filter(move |piece| piece.end <= run.end).map(move |piece| (id, piece))
-                };
-                self.runs.free_from(piece).flat_map(pieces_in).collect()
-            }
-        }
+        let separate = self.chunks.iter().filter_map(|(&addr, chunk)| {
+            let (id, range) = (chunk.first_run?, addr..addr + chunk.len);
+            let run = self.runs.get(id);
+            (run.state == State::Free && run.range() == range).then_some((id, range))
+        });
+        let pieces_in = |id| {
+            let run = self.runs.get(id).range();
+            let inside =
+                self.chunks.range(run.clone()).filter(|(_, chunk)| chunk.first_run.is_none());
+            let inside = inside.map(move |(&addr, piece)| (id, addr..addr + piece.len));
+            inside.filter(move |(_, piece)| piece.end <= run.end)
+        };
+        let long_runs = self
+            .layout
+            .pieces()
+            .into_iter()
+            .flat_map(|pieces| self.runs.free_from(pieces.shortest));
+        separate.chain(long_runs.flat_map(pieces_in)).collect()
     }
 }

@@ -11,6 +11,7 @@ mod class;
 mod fit;
 mod growth;
 mod heap;
+mod pieces;
 mod place;
 mod policy;
 mod runs;
@@ -23,6 +24,7 @@ mod walk;
 pub(crate) use class::Class;
 pub(crate) use growth::{Addition, Layout};
 pub(crate) use heap::{Block, Heap, Leaving};
+pub(crate) use pieces::Pieces;
 pub(crate) use place::Place;
 
 /// The unit of runs, and the alignment that `O_DIRECT` needs.

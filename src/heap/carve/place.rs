@@ -5,7 +5,7 @@ use std::{
     ops::Range,
 };
 
-use super::{Block, Class, Heap, Layout, growth::trade, runs::State};
+use super::{Block, Class, Heap, growth::trade, runs::State};
 
 /// Memory that is set aside for one request: a window of addresses, or chunks to trade, or both.
 #[derive(Debug, Default, PartialEq)]
@@ -97,17 +97,22 @@ impl Heap {
             ranges.extend(window);
             Some(Place::new(ranges, needed.saturating_sub(room - self.room())))
         };
-        let Layout::Pieces { piece, .. } = self.layout else { return by_trading(None, len) };
+        let new_chunk = || self.layout.step().and_then(|_| by_trading(None, len));
+        let Some(pieces) = self.layout.pieces() else { return new_chunk() };
         let windows =
             stretches.iter().filter(|stretch| stretch.range.len() >= len).map(|stretch| {
                 let window = stretch.range.start..stretch.range.start + len;
                 let holes = stretch.runs.iter().filter(|run| run.1 == State::Hole);
-                let missing = holes.map(|(hole, _)| (hole.start..hole.end.min(window.end)).len());
-                (missing.sum::<usize>().next_multiple_of(piece), window)
+                let missing = holes
+                    .flat_map(|(hole, _)| pieces.covering(hole.start..hole.end.min(window.end)));
+                (missing.map(|piece| piece.len()).sum::<usize>(), window)
             });
         let mut windows: Vec<_> = windows.collect();
         windows.sort_by_key(|&(missing, _)| missing);
-        windows.into_iter().find_map(|(missing, window)| by_trading(Some(window), missing))
+        windows
+            .into_iter()
+            .find_map(|(missing, window)| by_trading(Some(window), missing))
+            .or_else(new_chunk)
     }
 
     /// The runs that will be free once these blocks have come back.

@@ -9,6 +9,9 @@ use crate::base::sizes::MIB;
 
 /// The driver pins no less than this, however little it is asked for.
 const MIN_STEP: usize = 2 * MIB;
+/// The first chunks are that small too, while the requests are, so a small program holds little.
+const SMALL_POOL: usize = 2 * MIN_STEP;
+const SMALL_REQUEST: usize = MIB;
 /// Pinning this much stalls the process for about 0.1 s, so only a larger request pins more.
 const MAX_STEP: usize = 256 * MIB;
 /// A chunk for several requests is at most this fraction of the limit, so that one lasting lease
@@ -49,6 +52,9 @@ impl Growing {
     }
 
     fn step(&self, request: usize) -> usize {
+        if self.reserved < SMALL_POOL && request <= SMALL_REQUEST {
+            return MIN_STEP.min(self.least_step);
+        }
         let several = REQUESTS_PER_CHUNK * request.min(self.least_step);
         let several = several.min(self.reserved).min(self.limit / SHARE_OF_LIMIT);
         (self.reserved / SHARE_OF_RESERVED).max(several).clamp(self.least_step, MAX_STEP)

@@ -232,7 +232,8 @@ impl Runs {
     }
 
     pub(super) fn hole_at(&self, addr: usize) -> Option<u32> {
-        self.holes.range(..=addr).next_back().map(|(_, &id)| id)
+        let below = self.holes.range(..=addr).next_back().map(|(_, &id)| id);
+        below.filter(|&id| self.get(id).range().contains(&addr))
     }
 
     /// Every free run of `len` bytes or more, and perhaps a few just below.

@@ -158,6 +158,7 @@ impl<T: Tier> Ticket<'_, T> {
                         self.count_wait(&mut state);
                     }
                     drop(state);
+                    central.act_if_helper();
                     backoff.pause();
                 }
             }
@@ -166,10 +167,10 @@ impl<T: Tier> Ticket<'_, T> {
     }
 
     fn sleep(&mut self, started: Instant, timeout: Duration) -> Result<Block> {
-        let signal = Arc::new(Signal { woken: Mutex::new(false), condvar: Condvar::new() });
+        let signal = Arc::new(Signal { woken: Mutex::new(false), condvar: Condvar::default() });
         let waker = Waker::from(Arc::clone(&signal));
         let deadline = started.checked_add(timeout);
-        let (central, requested) = (self.central, self.requested);
+        let (central, requested, backoff) = (self.central, self.requested, Backoff::new());
         let pause = || {
             let left = deadline.map(|deadline| deadline.saturating_duration_since(Instant::now()));
             if left == Some(Duration::ZERO) {
@@ -179,6 +180,7 @@ impl<T: Tier> Ticket<'_, T> {
                     timeout,
                 ));
             }
+            let left = if central.act_if_helper() { Some(backoff.interval()) } else { left };
             let mut woken = signal.woken.lock();
             if !*woken {
                 woken = sync::wait(&signal.condvar, woken, left);
@@ -242,6 +244,6 @@ struct Signal {
 impl Wake for Signal {
     fn wake(self: Arc<Self>) {
         *self.woken.lock() = true;
-        self.condvar.notify_one();
+        self.condvar.notify_all();
     }
 }

@@ -10,7 +10,7 @@ use std::{
 use super::{Central, State, Tier};
 use crate::base::{
     os,
-    sync::{self, MutexGuard},
+    sync::{self, LockGuard},
 };
 
 /// The locked state. If it was changed while caches were disabled, dropping this serves the queue,
@@ -18,7 +18,7 @@ use crate::base::{
 pub(crate) struct Guard<'a, T: Tier> {
     central: &'a Central<T>,
     /// `None` only while this drops or waits.
-    state: Option<MutexGuard<'a, State<T>>>,
+    state: Option<LockGuard<'a, State<T>>>,
     changed: bool,
 }
 
@@ -35,13 +35,19 @@ impl<T: Tier> Central<T> {
         Some(self.state.lock()).filter(|state| !state.are_caches_disabled())
     }
 
+    /// As [`Self::lock_if_caching`], but it also returns `None` if another thread has the lock.
+    #[inline(always)]
+    pub(crate) fn try_lock_if_caching(&self) -> Option<impl DerefMut<Target = State<T>>> {
+        self.state.try_lock().filter(|state| !state.are_caches_disabled())
+    }
+
     /// Runs `access` on what the tier keeps under the lock. No waker is called.
     pub(crate) fn with_tier_state<R>(&self, access: impl FnOnce(&mut T::Locked) -> R) -> R {
         access(&mut self.state.lock().tier)
     }
 
     #[cold]
-    fn serve_and_unlock(&self, mut state: MutexGuard<'_, State<T>>) {
+    fn serve_and_unlock(&self, mut state: LockGuard<'_, State<T>>) {
         state.serve();
         self.call_helper(&mut state);
         if state.queue.is_empty() {

@@ -134,6 +134,17 @@ impl<T: Tier> Central<T> {
         }
     }
 
+    /// A waker that the helper calls may wait for a lease, behind sleepers that only the helper can
+    /// serve. So a wait on that thread does its work meanwhile. Returns whether this is that thread.
+    pub(super) fn act_if_helper(&self) -> bool {
+        let is_this = |helper: &JoinHandle<()>| helper.thread().id() == thread::current().id();
+        let is_helper = matches!(&self.lock().helper, Status::Running(helper) if is_this(helper));
+        if is_helper {
+            self.act_for_sleepers();
+        }
+        is_helper
+    }
+
     pub(super) fn act_for_sleepers(&self) {
         self.collect_for_queue();
         let mut state = self.lock();

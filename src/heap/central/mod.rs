@@ -35,7 +35,7 @@ pub(crate) use switch::CACHES_DISABLED;
 use crate::base::{
     error::{Error, PoolKind, Result},
     os::fork::Process,
-    sync::{AtomicU8, Condvar, Mutex, barrier},
+    sync::{AtomicU8, Condvar, Lock, barrier},
 };
 use crate::heap::{
     carve::{Block, Class, Heap},
@@ -87,7 +87,7 @@ pub(crate) struct Central<T: Tier> {
     idle: Option<Duration>,
     pub(crate) tier: T,
     /// Padded, so that taking the lock never disturbs the line that warm leases read.
-    state: CachePadded<Mutex<State<T>>>,
+    state: CachePadded<Lock<State<T>>>,
     /// Signalled when the helper has work, and when a resize ends.
     changed: Condvar,
     /// `None` once the pool is torn down, though thread caches may still refer to this struct.
@@ -131,8 +131,8 @@ impl<T: Tier> Central<T> {
             limit,
             idle: limits.idle,
             tier,
-            state: CachePadded::new(Mutex::new(state)),
-            changed: Condvar::new(),
+            state: CachePadded::new(Lock::new(state)),
+            changed: Condvar::default(),
             source: CachePadded::new(RwLock::new(Some(source))),
             observer: RwLock::default(),
             this: this.clone(),
@@ -151,6 +151,10 @@ impl<T: Tier> Central<T> {
     /// The addresses of every chunk. A forked child has none.
     pub(crate) fn chunks(&self) -> Vec<Range<usize>> {
         if self.process.forked() { Vec::new() } else { self.lock().heap.chunks() }
+    }
+
+    pub(crate) fn starts_chunk(&self, addr: usize) -> bool {
+        self.lock().heap.starts_chunk(addr)
     }
 
     /// Another owner of this struct, for a caller that may be about to drop the last one.

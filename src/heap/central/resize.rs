@@ -33,7 +33,7 @@ impl<T: Tier> Central<T> {
 
     /// Takes `bytes` as one chunk, or else in parts of the largest power of two that is granted.
     fn reserve_in_parts(&self, bytes: usize) -> Result<()> {
-        let add = |len| self.pin(None, len).map(|addr| self.lock().add_chunk(addr, len));
+        let add = |len| self.pin(len).map(|addr| self.lock().add_chunk(addr, len));
         let Err(refusal) = add(bytes) else { return Ok(()) };
         // Where there is not that much memory, parts would only fill it up before they failed.
         if !refusal.may_be_for_size() || bytes > self.with_source(|source| source.capacity()) {
@@ -95,11 +95,15 @@ impl<T: Tier> Central<T> {
 
     fn add(&self, addition: &Addition, mut added: impl FnMut(usize, usize)) -> Result<()> {
         match *addition {
-            Addition::Pieces { ref at, len } => {
-                at.iter().try_for_each(|&at| self.pin(Some(at), len).map(|addr| added(addr, len)))
+            Addition::Pieces(ref pieces) => {
+                let (started, mut count) = (Instant::now(), 0);
+                let result = self.with_source(|source| source.map(pieces, &mut count));
+                self.took_from_source(&pieces[..count], result.as_ref().err(), started);
+                pieces[..count].iter().for_each(|piece| added(piece.start, piece.len()));
+                result
             }
             Addition::Chunk { mut wanted, least } => loop {
-                match self.pin(None, wanted) {
+                match self.pin(wanted) {
                     Err(Error::OutOfMemory { .. }) if wanted > least => {
                         wanted = (wanted / 2 / least * least).max(least);
                         debug_assert!(wanted.is_multiple_of(PAGE));
@@ -110,25 +114,31 @@ impl<T: Tier> Central<T> {
         }
     }
 
-    fn pin(&self, at: Option<usize>, bytes: usize) -> Result<usize> {
+    fn pin(&self, bytes: usize) -> Result<usize> {
         let started = Instant::now();
-        let result = self.with_source(|source| source.acquire(at, bytes));
-        if let (&Ok(addr), Some(hygiene)) = (&result, self.tier.hygiene()) {
-            // SAFETY: a tier with hygiene has host memory, and this chunk is not in the heap yet.
-            unsafe { hygiene.chunk_added(addr..addr + bytes) };
-        }
-        let took = started.elapsed();
-        match &result {
-            &Ok(addr) => {
-                tracing::debug!(bytes, ?took, "grew the pool");
-                self.observer.read().report(ChunkEvent::Added(addr..addr + bytes));
-            }
-            Err(error) => tracing::debug!(bytes, %error, "could not grow the pool"),
-        }
-        let counters = &mut self.lock().counters;
-        counters.pin_calls += 1;
-        counters.pin_time += took;
+        let result = self.with_source(|source| source.acquire(bytes));
+        let chunk = result.as_ref().ok().map(|&addr| addr..addr + bytes);
+        self.took_from_source(chunk.as_slice(), result.as_ref().err(), started);
         result
+    }
+
+    /// Readies and reports the chunks that the source has just given, and its failure to give more.
+    fn took_from_source(&self, chunks: &[Range<usize>], failure: Option<&Error>, started: Instant) {
+        if let Some(hygiene) = self.tier.hygiene() {
+            // SAFETY: a tier with hygiene has host memory, and these chunks are not in the heap yet.
+            chunks.iter().for_each(|chunk| unsafe { hygiene.chunk_added(chunk.clone()) });
+        }
+        let (took, bytes) = (started.elapsed(), chunks.iter().map(Range::len).sum::<usize>());
+        match failure {
+            None => tracing::debug!(bytes, ?took, "grew the pool"),
+            Some(error) => tracing::debug!(%error, "could not grow the pool"),
+        }
+        chunks
+            .iter()
+            .for_each(|chunk| self.observer.read().report(ChunkEvent::Added(chunk.clone())));
+        let counters = &mut self.lock().counters;
+        counters.pin_calls += chunks.len() as u64 + u64::from(failure.is_some());
+        counters.pin_time += took;
     }
 
     /// Gives chunks back, all that can be. Returns their bytes, or the first failure.

@@ -64,7 +64,7 @@ impl Chunks for Allocated {
         Layout::chunks(limit, self.first_step)
     }
 
-    fn acquire(&self, _: Option<usize>, len: usize) -> Result<usize> {
+    fn acquire(&self, len: usize) -> Result<usize> {
         let mut allocation = self.allocate(len)?;
         // The driver packs small allocations, other users' too, at multiples of 512 bytes, so a
         // chunk of a very small pool can miss a page boundary.

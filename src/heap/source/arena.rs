@@ -146,7 +146,7 @@ impl Chunks for Arena {
         Layout::chunks(limit, HUGE_PAGE)
     }
 
-    fn acquire(&self, _: Option<usize>, len: usize) -> Result<usize> {
+    fn acquire(&self, len: usize) -> Result<usize> {
         let mut pinning = self.pinning.lock();
         let (mut contents, mut offset) = (self.contents.lock(), 0);
         for (&start, end) in &contents.chunks {

@@ -1,7 +1,7 @@
 //! Pinned pieces mapped into one reserved range of addresses.
 
 use std::{
-    collections::BTreeSet,
+    collections::BTreeMap,
     ops::Range,
     sync::{
         Arc,
@@ -12,31 +12,35 @@ use std::{
 use cudarc::driver::CudaContext;
 use parking_lot::Mutex;
 
-use super::{Chunks, PINNING, initialise};
+use super::{Chunks, PINNING};
 use crate::base::{
     error::{Error, Result},
+    os::{memory, threads},
     sizes::MIB,
 };
 use crate::cuda::driver::{
     self, Attribute, Fault,
     vmm::{self, Location, Reservation},
 };
-use crate::heap::carve::Layout;
+use crate::heap::carve::{Layout, Pieces};
 
 /// Larger pieces map no faster, and leave more unused at the end of the range.
 const MAX_PIECE: usize = 16 * MIB;
+/// One thread zeroes new pieces about as fast as the driver makes them, and this many catch up at the end.
+const THREADS: usize = 6;
 /// Addresses for twice the limit, so that free pieces between leases can move to the end.
 const ADDRESSES_PER_BYTE: usize = 2;
 
 pub(super) struct Expandable {
     addresses: Reservation,
-    piece: usize,
+    pub(super) pieces: Pieces,
     node: AtomicU32,
     mapped: Mutex<Mapped>,
 }
 
 struct Mapped {
-    pieces: BTreeSet<usize>,
+    /// The length of each piece, by its address.
+    pieces: BTreeMap<usize, usize>,
     /// The devices that have access to every piece.
     devices: Vec<i32>,
 }
@@ -69,13 +73,20 @@ impl Expandable {
         let len = ADDRESSES_PER_BYTE * limit;
         let addresses = Reservation::new(context, len)
             .map_err(|fault| fault.allocating("reserving addresses", len))?;
-        let mapped = Mapped { pieces: BTreeSet::new(), devices: vec![context.cu_device()] };
-        Ok(Expandable { addresses, piece, node: node.unwrap_or(0).into(), mapped: mapped.into() })
+        let mapped = Mapped { pieces: BTreeMap::new(), devices: vec![context.cu_device()] };
+        let pieces = Pieces {
+            base: addresses.base,
+            len,
+            shortest: granule,
+            longest: piece,
+            chunks_from: None,
+        };
+        Ok(Expandable { addresses, pieces, node: node.unwrap_or(0).into(), mapped: mapped.into() })
     }
 
-    fn map(&self, at: usize) -> Result<(), Fault> {
+    fn create(&self, at: usize, len: usize) -> Result<(), Fault> {
         let node = self.node.load(Relaxed);
-        let fault = match self.addresses.map(at, self.piece, Location::host(node)) {
+        let fault = match self.addresses.map(at, len, Location::host(node)) {
             Err(fault) if node != 0 => fault,
             result => return result,
         };
@@ -83,48 +94,62 @@ impl Expandable {
         if fault.code != Fault::OUT_OF_MEMORY {
             self.node.store(0, Relaxed);
         }
-        self.addresses.map(at, self.piece, Location::host(0))
+        self.addresses.map(at, len, Location::host(0))
     }
 
-    fn grant(&self, at: usize) -> Result<(), Fault> {
-        self.addresses.grant(at, self.piece, Location::host(0))?;
+    fn grant(&self, at: usize, len: usize) -> Result<(), Fault> {
         let mut mapped = self.mapped.lock();
-        for &device in &mapped.devices {
-            self.addresses.grant(at, self.piece, Location::device(device))?;
-        }
-        mapped.pieces.insert(at);
+        let devices = mapped.devices.iter().map(|&device| Location::device(device));
+        self.addresses.grant(at, len, [Location::host(0)].into_iter().chain(devices))?;
+        mapped.pieces.insert(at, len);
         Ok(())
+    }
+
+    fn map_one(&self, at: usize, len: usize) -> Result<(), Fault> {
+        self.create(at, len)?;
+        // SAFETY: the piece was mapped just above, and never used.
+        self.grant(at, len).inspect_err(|_| _ = unsafe { self.addresses.unmap(at, len) })
     }
 }
 
 impl Chunks for Expandable {
     fn layout(&self, _: usize) -> Layout {
-        Layout::Pieces { base: self.addresses.base, len: self.addresses.len, piece: self.piece }
+        Layout::Pieces(self.pieces)
     }
 
-    fn acquire(&self, at: Option<usize>, len: usize) -> Result<usize> {
-        let at = at.expect("pieces are planned with their addresses");
-        self.map(at).map_err(|fault| fault.allocating(PINNING, len))?;
-        if let Err(fault) = self.grant(at) {
-            // SAFETY: the piece was mapped just above, and never used.
-            _ = unsafe { self.addresses.unmap(at, len) };
-            return Err(fault.allocating(PINNING, len));
-        }
-        // SAFETY: the piece is new, and the host has access.
-        Ok(unsafe { initialise(at, len) })
+    fn acquire(&self, _: usize) -> Result<usize> {
+        unreachable!("this source has only pieces")
+    }
+
+    /// The driver makes pieces at one rate on any number of threads. So this thread makes them, while
+    /// others zero those that are made, which also takes their page faults.
+    fn map(&self, pieces: &[Range<usize>], mapped: &mut usize) -> Result<()> {
+        let (mut result, step) = (Ok(()), self.pieces.shortest);
+        let made = pieces.iter().take_while(|piece| {
+            result = self
+                .map_one(piece.start, piece.len())
+                .map_err(|fault| fault.allocating(PINNING, piece.len()));
+            *mapped += usize::from(result.is_ok());
+            result.is_ok()
+        });
+        let threads = THREADS.min(pieces.iter().map(Range::len).sum::<usize>() / step);
+        let parts = made.flat_map(|piece| piece.clone().step_by(step));
+        // SAFETY: each part is of a new piece to which the host has access, and is filled by one thread.
+        threads::share_out(parts, threads, |at| unsafe { memory::fill(at..at + step, 0) });
+        result
     }
 
     unsafe fn release(&self, chunk: Range<usize>) -> Result<()> {
         self.mapped.lock().pieces.remove(&chunk.start);
-        // SAFETY: the chunk is one piece from `acquire`, and no lease or copy holds any of it.
+        // SAFETY: the chunk is one piece from `map`, and no lease or copy holds any of it.
         Ok(unsafe { self.addresses.unmap(chunk.start, chunk.len()) }?)
     }
 
     fn admit(&self, context: &CudaContext) -> Result<()> {
         let (mut mapped, device) = (self.mapped.lock(), context.cu_device());
         if !mapped.devices.contains(&device) {
-            for &at in &mapped.pieces {
-                self.addresses.grant(at, self.piece, Location::device(device))?;
+            for (&at, &len) in &mapped.pieces {
+                self.addresses.grant(at, len, [Location::device(device)])?;
             }
             mapped.devices.push(device);
         }

@@ -96,7 +96,7 @@ impl Mapped {
 }
 
 impl Chunks for Mapped {
-    fn acquire(&self, _: Option<usize>, len: usize) -> Result<usize> {
+    fn acquire(&self, len: usize) -> Result<usize> {
         let mapping = (self.map)(len).map_err(|error| Error::out_of_memory(PINNING, len, error))?;
         let addr = mapping.addr;
         // SAFETY: nothing else knows of the new mapping, which is kept until `release` has unpinned it.

@@ -3,6 +3,7 @@
 mod allocated;
 #[cfg(target_os = "linux")]
 mod arena;
+mod auto;
 mod expandable;
 mod hygiene;
 mod mapped;
@@ -28,7 +29,7 @@ use crate::heap::carve::Layout;
 const PINNING: &str = "pinning host memory";
 
 /// The first chunks of a large pool: 13 ms to pin, and room for hundreds of typical leases.
-const MAX_FIRST_STEP: usize = 32 * MIB;
+pub(super) const MAX_FIRST_STEP: usize = 32 * MIB;
 
 /// The kind of memory in a [`Pool`](crate::Pool). All the pinned kinds copy at the same speed.
 ///
@@ -62,6 +63,11 @@ pub enum Source {
     /// still read it, and the fork copies none of it. It needs Linux, and before 6.1 it pins several
     /// times more slowly than `HugePages`.
     Shared,
+    /// The least memory that is known to be safe for any caller. With one GPU in view and a driver for
+    /// CUDA 13 or later, it grows one range as `Expandable` does, and gives a request that lacks 512 MiB
+    /// or more a chunk of `Shared` memory, which pins faster. Otherwise, and under a limit of 64 MiB, it
+    /// is `Shared`. Off Linux it is `AllocHost`. A forked child can read all of it.
+    Auto,
 }
 
 impl FromStr for Source {
@@ -81,10 +87,11 @@ impl Source {
             "expandable" => Ok(Source::Expandable),
             "managed" => Ok(Source::Managed),
             "shared" => Ok(Source::Shared),
+            "auto" => Ok(Source::Auto),
             _ => Err(Error::config(
                 key,
                 format!(
-                    "{text:?} is not one of alloc_host, huge_pages, shared, expandable or managed"
+                    "{text:?} is not one of alloc_host, huge_pages, shared, expandable, auto or managed"
                 ),
             )),
         }
@@ -95,7 +102,8 @@ impl Source {
         let same_address = driver::Attribute::HostPointerForRegisteredMemory;
         match self {
             Source::AllocHost | Source::Expandable => true,
-            Source::HugePages | Source::Shared => {
+            Source::Auto if !cfg!(target_os = "linux") => true,
+            Source::HugePages | Source::Shared | Source::Auto => {
                 driver::attribute(context, same_address).is_ok_and(|can| can != 0)
             }
             Source::Managed => false,
@@ -114,6 +122,7 @@ impl Source {
             Source::HugePages => Box::new(mapped::Mapped::huge_pages(context, node())),
             Source::Shared => Box::new(mapped::Mapped::shared(context, node())?),
             Source::Expandable => Box::new(expandable::Expandable::new(context, limit, node())?),
+            Source::Auto => auto::open(context, limit, node())?,
             _ if numa_node.is_some() => {
                 let problem = format!("{self:?} cannot place memory; use HugePages or Expandable");
                 return Err(Error::config("numa_node", problem));
@@ -155,12 +164,16 @@ pub(crate) trait Chunks: Send + Sync {
     }
 
     /// The address of `len` new bytes, aligned to a page. On the host they are initialised.
-    /// `at` is where the piece goes, for [`Layout::Pieces`].
-    fn acquire(&self, at: Option<usize>, len: usize) -> Result<usize>;
+    fn acquire(&self, len: usize) -> Result<usize>;
+
+    /// For [`Layout::Pieces`]: maps and initialises these in order, and counts them, until one fails.
+    fn map(&self, _pieces: &[Range<usize>], _mapped: &mut usize) -> Result<()> {
+        unreachable!("this source has no pieces")
+    }
 
     /// # Safety
     ///
-    /// The chunk came from `acquire`, and no lease or copy holds any of it.
+    /// The chunk came from `acquire` or `map`, and no lease or copy holds any of it.
     unsafe fn release(&self, chunk: Range<usize>) -> Result<()>;
 
     /// Whether no work is queued on a free chunk, after waiting for it if asked. Only device

@@ -19,7 +19,7 @@ impl Chunks for Unpinned {
         false
     }
 
-    fn acquire(&self, _: Option<usize>, len: usize) -> Result<usize> {
+    fn acquire(&self, len: usize) -> Result<usize> {
         let mapping = Mapping::new(len, PAGE)
             .map_err(|error| Error::out_of_memory("mapping ordinary memory", len, error))?;
         let addr = mapping.addr;

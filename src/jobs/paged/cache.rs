@@ -11,7 +11,8 @@ use crate::cuda;
 
 /// Device memory of one buffer for each layer, divided into pages. Clones share one cache.
 ///
-/// Page `i` is elements `i * page_len..(i + 1) * page_len` of every layer. Each use of a page waits,
+/// Page `i` is elements `i * page_len..(i + 1) * page_len` of every layer; for other layouts, see
+/// [`from_planes`](Self::from_planes). Each use of a page waits,
 /// on the device, for earlier conflicting uses of that page alone. The layers are dropped when the
 /// last handle, page, flight and graph are gone. The host does not wait for that, unless the cache's
 /// stream or a layer's is capturing just then. Avoid that: dropping a `CudaSlice` ruins a capture.
@@ -68,8 +69,8 @@ impl<T: Pod> PagedCache<T> {
         let mut build = || {
             if let Some(other) = layers.iter().position(|layer| layer.len() != len) {
                 return Err(Error::invalid(format!(
-                    "layer {other} has {} elements, but layer 0 has {len}; give each length a cache \
-                     of its own",
+                    "layer {other} has {} elements, but layer 0 has {len}; use \
+                     `from_planes` for layers that differ",
                     layers[other].len()
                 )));
             }
@@ -81,6 +82,64 @@ impl<T: Pod> PagedCache<T> {
                 Ok(PagedCache { layers: Arc::new(cache), element: PhantomData })
             }
             Err(error) => Err(error.with_buffer(layers)),
+        }
+    }
+
+    /// As [`new`](Self::new), for buffers that differ in length, or that hold several planes.
+    ///
+    /// Each buffer comes with its number of planes, which divide it equally, and each plane has `pages`
+    /// pages. Keys and values of the shape `[2, pages, ..]` are two planes. Every plane counts as a layer,
+    /// in order. For elements of several types, such as FP8 data and its scales, make a cache of bytes.
+    ///
+    /// ```no_run
+    /// # let stream = pinpool::context(0)?.new_stream()?;
+    /// let keys_and_values = stream.alloc_zeros::<u8>(2 * 1000 * 16_384)?;
+    /// let scales = stream.alloc_zeros::<u8>(1000 * 512)?;
+    /// let cache = pinpool::PagedCache::from_planes(vec![(keys_and_values, 2), (scales, 1)], 1000, &stream)?;
+    /// assert_eq!((cache.layer_count(), cache.host_len()), (3, 2 * 16_384 + 512));
+    /// # Ok::<(), pinpool::Error>(())
+    /// ```
+    ///
+    /// # Errors
+    ///
+    /// As for [`new`](Self::new), if a buffer does not divide into that many planes and pages.
+    pub fn from_planes<D: DevicePtrMut<T> + Send + Sync + 'static>(
+        mut buffers: Vec<(D, usize)>,
+        pages: usize,
+        stream: &Arc<CudaStream>,
+    ) -> Result<PagedCache<T>> {
+        let mut build = || {
+            let count = u32::try_from(pages).ok().filter(|_| !buffers.is_empty()).ok_or_else(|| {
+                let count = buffers.len();
+                Error::invalid(format!("{count} buffers of {pages} pages make no cache; give one buffer or more, of fewer than 2^32 pages"))
+            })?;
+            let (addresses, mut layers) =
+                (write_all(buffers.iter_mut().map(|(buffer, _)| buffer), stream)?, Vec::new());
+            for (position, (&(ref buffer, planes), address)) in
+                buffers.iter().zip(addresses).enumerate()
+            {
+                let (len, parts) = (buffer.len(), planes.saturating_mul(pages));
+                if buffer.num_bytes() == 0 || !len.is_multiple_of(parts) {
+                    return Err(Error::invalid(format!(
+                        "buffer {position} has {len} elements, which do not make {planes} planes of {pages} pages"
+                    )));
+                }
+                let page_bytes = buffer.num_bytes() / parts;
+                layers.extend(
+                    (address..)
+                        .step_by(pages * page_bytes)
+                        .take(planes)
+                        .map(|plane| (plane, page_bytes)),
+                );
+            }
+            Layers::of_pages(layers, count, stream)
+        };
+        match build() {
+            Ok(mut cache) => {
+                cache.own(buffers.into_iter().map(|(buffer, _)| buffer).collect());
+                Ok(PagedCache { layers: Arc::new(cache), element: PhantomData })
+            }
+            Err(error) => Err(error.with_buffer(buffers)),
         }
     }
 
@@ -122,7 +181,7 @@ impl<T: Pod> PagedCache<T> {
 
     /// How many elements one page takes in a host lease: its part of layer 0, then of layer 1, and so on.
     pub fn host_len(&self) -> usize {
-        self.layers.page_bytes / size_of::<T>() * self.layer_count()
+        self.layers.host_bytes() / size_of::<T>()
     }
 
     /// Fails unless `page`, the one at this position in a call, is of this cache.

@@ -17,7 +17,8 @@ use crate::cuda::{
 /// A cache, with no element type. Its handles, pages and graphs all share it.
 pub(crate) struct Layers {
     pub(crate) addresses: Vec<u64>,
-    pub(super) page_bytes: usize,
+    /// Where each layer's part of a page starts in a host lease, in bytes, and where the last ends.
+    pub(super) starts: Vec<usize>,
     pub(super) state: Mutex<State>,
     pub(super) events: Arc<Events>,
     /// What the addresses point into, unless the caller keeps that.
@@ -48,12 +49,12 @@ impl<T, D: DevicePtrMut<T> + Send + Sync> Buffers for (Vec<D>, PhantomData<fn() 
 }
 
 /// Orders `stream` as a writer of all the buffers, and gives their addresses.
-pub(super) fn write_all<T, D: DevicePtrMut<T>>(
-    buffers: &mut [D],
+pub(super) fn write_all<'a, T, D: DevicePtrMut<T> + 'a>(
+    buffers: impl IntoIterator<Item = &'a mut D>,
     stream: &Arc<CudaStream>,
 ) -> Result<Vec<u64>> {
     let mut submission = Submission::open(stream)?;
-    buffers.iter_mut().map(|buffer| submission.write(buffer)).collect()
+    buffers.into_iter().map(|buffer| submission.write(buffer)).collect()
 }
 
 impl Layers {
@@ -74,6 +75,21 @@ impl Layers {
                 size_of::<T>()
             )));
         }
+        let layers = addresses.into_iter().map(|address| (address, page_len * size_of::<T>()));
+        Layers::of_pages(layers.collect(), count, stream)
+    }
+
+    /// As [`Self::new`], given each layer's address and the bytes of one of its `count` pages.
+    pub(super) fn of_pages(
+        layers: Vec<(u64, usize)>,
+        count: u32,
+        stream: &Arc<CudaStream>,
+    ) -> Result<Layers> {
+        let (mut addresses, mut starts) = (Vec::new(), vec![0]);
+        for (address, page_bytes) in layers {
+            starts.push(starts[addresses.len()] + page_bytes);
+            addresses.push(address);
+        }
         let (submission, events) = (Submission::open(stream)?, Arc::default());
         _ = CopyKernel::load(stream.context());
         let made = PageFence::record(&submission, &events)?;
@@ -82,12 +98,17 @@ impl Layers {
         state.pages.iter_mut().for_each(|uses| uses.replace(&made));
         Ok(Layers {
             addresses,
-            page_bytes: page_len * size_of::<T>(),
+            starts,
             state: Mutex::new(state),
             events,
             buffers: None,
             stream: RestoreContextOnDrop::new(stream),
         })
+    }
+
+    /// The bytes of one page in a host lease.
+    pub(super) fn host_bytes(&self) -> usize {
+        self.starts[self.addresses.len()]
     }
 
     pub(super) fn own<T: 'static>(

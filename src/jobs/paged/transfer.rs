@@ -165,22 +165,33 @@ impl<T: Pod> Transfer<T> {
         submission: &Submission<'_>,
         queued: &mut bool,
     ) -> Result<()> {
-        let (addresses, bytes) = (&self.layers.addresses, self.layers.page_bytes);
+        let (addresses, starts) = (&self.layers.addresses, &self.layers.starts);
         let extent = |lease: &Lease<T>| lease.extent().0..lease.extent().0 + size_of_val(&**lease);
-        let mut on_host =
-            self.leases.iter().flat_map(|lease| extent(lease).step_by(bytes * addresses.len()));
+        let on_host = self.leases.iter().flat_map(|lease| {
+            // Some of a page's layers never reach to the next lease.
+            let may_not_join = layers.len() == addresses.len() && lease.starts_chunk();
+            let hosts = extent(lease).step_by(self.layers.host_bytes()).enumerate();
+            hosts.map(move |(position, host)| (host, position == 0 && may_not_join))
+        });
+        // In the host's order, so that neighbouring leases cross the link as one copy.
+        let mut pages = Vec::from_iter(on_host.zip(self.pages.iter().map(Page::index)));
+        pages.sort_unstable();
         // A pool has tables only if kernels see its memory at the host's own addresses.
         let all_allow = || self.leases.iter().all(|lease| lease.tables().is_some());
         let kernel = || Some((self.leases.first()?.tables().filter(|_| all_allow())?, 0));
         let managed =
             Vec::from_iter(self.leases.iter().filter(|lease| lease.is_managed()).map(extent));
         let is_managed = |host| managed.iter().any(|lease| lease.contains(&host));
-        let tables = flight::head_start(&self.pages, layers.len()).map(|pages| {
+        let tables = flight::head_start(&pages, layers.len()).map(|pages| {
             let mut scatter = Scatter::new(direction, pages.len() * layers.len());
-            for (page, host) in pages.iter().zip(&mut on_host) {
-                let offset = u64::from(page.index()) * bytes as u64;
+            for &((host, starts_chunk), page) in pages {
+                if starts_chunk {
+                    scatter.end_run();
+                }
                 for layer in layers.clone() {
-                    scatter.push(host + layer * bytes, addresses[layer] + offset, bytes, false);
+                    let bytes = starts[layer + 1] - starts[layer];
+                    let device = addresses[layer] + u64::from(page) * bytes as u64;
+                    scatter.push(host + starts[layer], device, bytes, false);
                 }
             }
             // SAFETY: each range is within a lease and a layer, and no page or lease is named twice.

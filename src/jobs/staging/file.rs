@@ -8,7 +8,7 @@ use cudarc::driver::{CudaStream, DevicePtr, DevicePtrMut};
 use super::{
     file_io::Named,
     pieces::{self, Extent, Piece},
-    ring::{MAX_PIECE, Ring},
+    ring::{MAX_PIECE, Ring, SHARE},
 };
 use crate::base::{
     error::{Error, Result},
@@ -44,7 +44,7 @@ impl Pool {
             return Ok(());
         }
         let extent = Extent { file: file.into(), bytes, device: submission.write(dst)? };
-        let ring = match Ring::from_pool(self, span)? {
+        let ring = match Ring::from_pool(self, span, SHARE)? {
             Some(ring) => ring,
             None if span > MAX_PIECE => Ring::ordinary(span)?,
             // SAFETY: the extent fits `dst`, which the submission has taken.

@@ -5,7 +5,6 @@ mod file_io;
 mod pieces;
 mod ring;
 mod slices;
-mod workers;
 
 #[cfg(feature = "safetensors")]
 pub(crate) use file_io::Named;

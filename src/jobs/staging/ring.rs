@@ -1,18 +1,18 @@
 //! Moving any amount of data through a few leases, on several threads, while the link is busy.
 //!
-//! Workers do the CPU's half of each piece. The calling thread queues every copy, since a
-//! per-thread stream is another stream on a worker.
+//! The crew does the CPU's half of each piece. The calling thread queues every copy, since a
+//! per-thread stream is another stream on a worker. It also does all the waiting for the GPU, so a
+//! stream that is stuck keeps no worker from other callers.
 
 #![forbid(unsafe_code)]
 
-use std::{collections::VecDeque, sync::Arc, thread, time::Duration};
+use std::{collections::VecDeque, sync::Arc, time::Duration};
 
 use cudarc::driver::CudaStream;
 
-use super::workers::Workers;
 use crate::base::{
     error::{Error, Result},
-    os,
+    os::{self, backoff::Backoff, crew},
     sizes::{KIB, MIB},
 };
 use crate::cuda::{
@@ -26,28 +26,18 @@ use crate::pools::host::{Lease, Pool};
 /// processor's caches. Twice this loads 8% faster on some machines, and a third slower on others.
 pub(super) const MAX_PIECE: usize = MIB;
 const MIN_PIECE: usize = 256 * KIB;
-/// Each worker reads the page cache at 2 to 3 GB/s, so it takes this many to near a PCIe 5 link.
-const MAX_WORKERS: usize = 15;
+/// A worker is woken for each this many bytes, unless the caller says that its work is quicker.
+pub(super) const SHARE: usize = MIB;
+/// But even a short copy has this many, if it has pieces for them.
+const FEWEST_WORKERS: usize = 3;
+/// With this many workers busy, the caller does better to queue their copies promptly than to help.
+const ENOUGH_WORKERS: usize = 4;
 /// One with each worker, and one on its way over the link. A third can slow a load down.
 const LEASES_PER_WORKER: usize = 2;
 /// One thread is far slower than the link, so two leases of this many bytes in all keep it supplied.
 const WITHOUT_WORKERS: usize = 2 * MAX_PIECE;
 /// From this size, going through ordinary memory costs milliseconds, which is worth a warning.
 const WORTH_A_WARNING: usize = 16 * MIB;
-
-enum RingLease {
-    Ready(Lease<u8>),
-    InFlight(InFlight<Lease<u8>>),
-}
-
-impl RingLease {
-    fn wait(self) -> Result<Lease<u8>> {
-        match self {
-            RingLease::Ready(lease) => Ok(lease),
-            RingLease::InFlight(copy) => copy.wait(),
-        }
-    }
-}
 
 pub(super) struct Ring {
     leases: Vec<Lease<u8>>,
@@ -56,30 +46,35 @@ pub(super) struct Ring {
     workers: usize,
 }
 
-fn ordinary_pool(total: usize) -> Result<Pool> {
+pub(super) fn warn_of_full_pool(total: usize) {
     if total >= WORTH_A_WARNING {
         tracing::warn!(total, "the pool is full, so a copy goes through ordinary memory");
     }
+}
+
+fn ordinary_pool(total: usize) -> Result<Pool> {
+    warn_of_full_pool(total);
     Pool::builder().limit(16 * MAX_PIECE).build_unpinned()
 }
 
 impl Ring {
     /// Leases for moving `total` bytes: the pool's if it has any to spare, or else ordinary memory.
     pub(super) fn new(pool: &Pool, total: usize) -> Result<Ring> {
-        Ring::from_pool(pool, total)?.map_or_else(|| Ring::ordinary(total), Ok)
+        Ring::from_pool(pool, total, SHARE)?.map_or_else(|| Ring::ordinary(total), Ok)
     }
 
-    /// As many leases as help, up to half of the pool, or `None` if the pool is full.
+    /// As many leases as help, up to half of the pool, or `None` if the pool is full. There is a
+    /// worker for each `share` of the bytes.
     ///
     /// It never queues. A cache keeps its pool full for good, and the caller may even be the one
     /// who holds all of it.
-    pub(super) fn from_pool(pool: &Pool, total: usize) -> Result<Option<Ring>> {
-        Ring::unless_full(Ring::lease(pool, total, MAX_WORKERS))
+    pub(super) fn from_pool(pool: &Pool, total: usize, share: usize) -> Result<Option<Ring>> {
+        Ring::unless_full(Ring::lease(pool, total, share, crew::MOST_THREADS))
     }
 
     /// Leases of unpinned memory, which the driver copies at its own speed.
     pub(super) fn ordinary(total: usize) -> Result<Ring> {
-        Ring::lease(&ordinary_pool(total)?, total, MAX_WORKERS)
+        Ring::lease(&ordinary_pool(total)?, total, SHARE, crew::MOST_THREADS)
     }
 
     fn unless_full(ring: Result<Ring>) -> Result<Option<Ring>> {
@@ -89,11 +84,16 @@ impl Ring {
         }
     }
 
-    fn lease(pool: &Pool, total: usize, most_workers: usize) -> Result<Ring> {
-        let workers = os::threads::cores().min(most_workers).min(total / MIB);
-        let wanted = (workers * LEASES_PER_WORKER).max(2);
+    fn lease(pool: &Pool, total: usize, share: usize, most_workers: usize) -> Result<Ring> {
+        let workers =
+            (total / share).max(FEWEST_WORKERS).min(most_workers).min(os::threads::cores() - 1);
+        // The caller is a worker too.
+        let wanted = (workers + 1) * LEASES_PER_WORKER;
+        // Longer pieces make fewer copies, which counts most when processes take turns on one GPU.
+        let piece =
+            (total / wanted).next_power_of_two().max((share / 2).min(total / (workers + 1)));
         let smallest = total.min(MIN_PIECE).next_power_of_two();
-        let piece = (total / wanted).clamp(smallest, MAX_PIECE).min(pool.limit() / 8).max(PAGE);
+        let piece = piece.clamp(smallest, MAX_PIECE).min(pool.limit() / 8).max(PAGE);
         let piece = 1 << piece.ilog2();
         let at_once = |len| pool.lease_timeout::<u8>(len, Duration::ZERO);
         let first = match at_once(piece) {
@@ -108,9 +108,14 @@ impl Ring {
         Ok(Ring { workers: workers.min(leases.len() - 1), leases, piece })
     }
 
+    /// Whether it has work for this many threads, in pieces that are worth a copy each.
+    pub(super) fn keeps_busy(&self, threads: usize) -> bool {
+        self.workers + 1 >= threads && self.piece >= MIN_PIECE
+    }
+
     /// As [`Self::new`], where the calling thread does the CPU's half of every piece, in order.
     pub(super) fn without_workers(pool: &Pool, total: usize) -> Result<Ring> {
-        let lease = |pool: &Pool| Ring::lease(pool, total.min(WITHOUT_WORKERS), 0);
+        let lease = |pool: &Pool| Ring::lease(pool, total.min(WITHOUT_WORKERS), SHARE, 0);
         Ring::unless_full(lease(pool))?.map_or_else(|| lease(&ordinary_pool(total)?), Ok)
     }
 
@@ -125,32 +130,50 @@ impl Ring {
         work: impl Fn(&mut P, &mut [u8]) -> Result<()> + Sync,
         mut queue: impl FnMut(&P, &mut Launch<'_, Lease<u8>>) -> Result<()>,
     ) -> Result<()> {
-        // Queues the copy if this is its turn: before the work for `Down`, and after it for `Up`.
-        let mut copy = |turn, entry: RingLease, piece: &P| match turn == direction {
-            false => Ok(entry),
-            true => flight::launch(entry.wait()?, stream, |launch| queue(piece, launch))
-                .map(RingLease::InFlight)
-                .map_err(Error::without_buffer),
+        let mut copy = |lease, piece: &P| {
+            flight::launch(lease, stream, |launch| queue(piece, launch))
+                .map_err(Error::without_buffer)
         };
-        let job = |(entry, mut piece): (RingLease, P)| {
-            let mut lease = entry.wait()?;
-            work(&mut piece, &mut lease).map(|()| (lease, piece))
-        };
-        thread::scope(|scope| {
-            let mut workers = Workers::new(scope, self.workers, &job);
-            let mut leases: VecDeque<_> = self.leases.into_iter().map(RingLease::Ready).collect();
+        let run = |(lease, piece): &mut (Lease<u8>, P)| work(piece, lease);
+        crew::with_crew(self.workers, run, |jobs| {
+            // The copies in the stream's order, each with its piece if that is still to be worked on.
+            let mut flights = VecDeque::<(InFlight<Lease<u8>>, Option<P>)>::new();
+            let (mut free, mut has_more, mut idle) = (self.leases, true, Backoff::new());
             loop {
-                while !leases.is_empty()
-                    && let Some(piece) = pieces.next().transpose()?
-                    && let Some(lease) = leases.pop_front()
-                {
-                    workers.give((copy(Direction::Down, lease, &piece)?, piece));
-                }
-                let Some(result) = workers.next_result() else {
-                    return leases.into_iter().try_for_each(|entry| entry.wait().map(drop));
+                // Asking costs a driver call, so an upload does so only when it has use for the lease.
+                let has_landed = |(flight, piece): &(InFlight<_>, Option<P>)| {
+                    let is_wanted = piece.is_some() || has_more && free.is_empty();
+                    is_wanted && !matches!(flight.is_done(), Ok(false))
                 };
-                let (lease, piece) = result?;
-                leases.push_back(copy(Direction::Up, RingLease::Ready(lease), &piece)?);
+                let only_copies_are_left = jobs.is_empty() && (!has_more || free.is_empty());
+                if let Some(((lease, piece), result)) = jobs.take_ended() {
+                    result?;
+                    match direction {
+                        Direction::Up => flights.push_back((copy(lease, &piece)?, None)),
+                        Direction::Down => free.push(lease),
+                    }
+                } else if let Some((flight, piece)) =
+                    flights.pop_front_if(|first| only_copies_are_left || has_landed(first))
+                {
+                    match (flight.wait()?, piece) {
+                        (lease, Some(piece)) => jobs.give((lease, piece)),
+                        (lease, None) => free.push(lease),
+                    }
+                } else if let Some(lease) = free.pop_if(|_| has_more) {
+                    match (pieces.next().transpose()?, direction) {
+                        (Some(piece), Direction::Up) => jobs.give((lease, piece)),
+                        (Some(piece), Direction::Down) => {
+                            flights.push_back((copy(lease, &piece)?, Some(piece)))
+                        }
+                        (None, _) => has_more = false,
+                    }
+                } else if only_copies_are_left {
+                    return Ok(());
+                } else if !jobs.help(ENOUGH_WORKERS) {
+                    idle.pause_for_result();
+                    continue;
+                }
+                idle = Backoff::new();
             }
         })
     }

@@ -56,7 +56,7 @@ impl Chunks for DeviceChunks {
         crate::cuda::driver::memory::device_total(&self.recorder.context).unwrap_or(0)
     }
 
-    fn acquire(&self, _: Option<usize>, len: usize) -> Result<usize> {
+    fn acquire(&self, len: usize) -> Result<usize> {
         let stream = self.recorder.stream();
         let addr = (self.pool.alloc(len, stream))
             .map_err(|fault| fault.allocating("allocating device memory", len))?;

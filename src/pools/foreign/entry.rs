@@ -50,9 +50,8 @@ impl Block {
 }
 
 pub(super) struct Entry {
-    pub(super) len: usize,
+    len: usize,
     pub(super) block: Block,
-    leased_at: Moment,
     /// The device and handle of each stream that has yet to be marked.
     deferred: Vec<(usize, usize)>,
     /// The graphs and forked children that may use the block. Each is gone when its reference is dead.
@@ -64,9 +63,9 @@ pub(super) struct Entry {
 }
 
 impl Entry {
-    pub(super) fn new(len: usize, block: Block) -> Entry {
-        let (leased_at, deferred, users) = (Moment::now(), Vec::new(), Vec::new());
-        Entry { len, block, leased_at, deferred, users, last_capture: None, is_lost: false }
+    pub(super) fn new(len: usize, block: Block) -> Box<Entry> {
+        let (deferred, users) = (Vec::new(), Vec::new());
+        Box::new(Entry { len, block, deferred, users, last_capture: None, is_lost: false })
     }
 
     /// The stream must stay alive for as long as this entry.
@@ -84,11 +83,9 @@ impl Entry {
     }
 
     /// Adds the children that were forked while the block was out, if they share its memory.
-    pub(super) fn add_children(&mut self) {
-        if self.leased_at.has_forked_since()
-            && matches!(&self.block, Block::Host(lease) if lease.is_shared_with_children())
-        {
-            self.users.extend(self.leased_at.children_since());
+    pub(super) fn add_children(&mut self, leased_at: Moment) {
+        if matches!(&self.block, Block::Host(lease) if lease.is_shared_with_children()) {
+            self.users.extend(leased_at.children_since());
         }
     }
 
@@ -97,9 +94,8 @@ impl Entry {
         self.deferred.retain(|&(device, stream)| {
             let stream = ptr::with_exposed_provenance_mut(stream);
             // SAFETY: whoever deferred the stream has promised that it stays alive.
-            match context(device)
-                .and_then(|context| unsafe { self.block.outlast(&context, stream) })
-            {
+            let mark = |context| unsafe { self.block.outlast(&context, stream) };
+            match context(device).and_then(mark) {
                 Err(Error::Capturing { .. }) => return true,
                 marked => self.is_lost |= marked.is_err(),
             }

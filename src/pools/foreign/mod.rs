@@ -1,6 +1,7 @@
 //! Blocks for callers in other languages, who know them by address and streams by handle.
 
 mod entry;
+mod table;
 
 use std::{
     collections::BTreeMap,
@@ -15,13 +16,15 @@ use std::{
 };
 
 use cudarc::driver::{CudaContext, sys::CUstream};
-use entry::{Block, Entry};
+use entry::Entry;
 use parking_lot::Mutex;
+use table::{Held, Table};
 
 use crate::base::{
     error::{Error, Result},
+    lock::Lock,
     os::{
-        children,
+        children::{self, Moment},
         fork::{PerProcess, Process},
     },
     stats::Stats,
@@ -66,7 +69,7 @@ const CHECK_EVERY: Duration = Duration::from_millis(50);
 /// # Ok::<(), pinpool::Error>(())
 /// ```
 pub struct RawBlocks {
-    blocks: Mutex<BTreeMap<usize, Entry>>,
+    blocks: Lock<Table>,
     retired: Mutex<Retired>,
     has_retired: AtomicBool,
     contexts: Mutex<BTreeMap<usize, RestoreContextOnDrop<CudaContext>>>,
@@ -83,7 +86,7 @@ impl RawBlocks {
     /// An empty table. It makes no driver call.
     pub fn new() -> RawBlocks {
         RawBlocks {
-            blocks: Mutex::default(),
+            blocks: Lock::default(),
             retired: Mutex::default(),
             has_retired: AtomicBool::new(false),
             contexts: Mutex::default(),
@@ -117,8 +120,9 @@ impl RawBlocks {
     /// # Errors
     ///
     /// [`Error::Invalid`] for an empty lease, which has no address of its own.
+    #[inline(always)]
     pub fn insert(&self, lease: Lease<u8>) -> Result<usize> {
-        self.add(lease.as_ptr().expose_provenance(), lease.len(), Block::Host(lease.into_shared()))
+        self.add(lease.as_ptr().expose_provenance(), lease.len(), Held::Unused(lease))
     }
 
     /// Leases host memory, and returns its address. Retired blocks are [reclaimed](Self::reclaim) before
@@ -201,7 +205,7 @@ impl RawBlocks {
         );
         let mut lease = pool.lease_for(home, bytes, &pool.context().default_stream(), wait)?;
         lease.hold_back(stream)?;
-        self.add(lease.address() as usize, bytes, Block::Device(Arc::new(lease)))
+        self.add(lease.address() as usize, bytes, Held::on_device(lease))
     }
 
     /// The addresses of the block that `address` lies in.
@@ -210,7 +214,7 @@ impl RawBlocks {
     ///
     /// [`Error::UnknownPointer`] if there is none.
     pub fn find(&self, address: usize) -> Result<Range<usize>> {
-        self.with_entry(address, |start, entry| start..start + entry.len)
+        self.with_block(address, |range, _| Some(range))
     }
 
     /// Keeps the block that `address` lies in from being reused until all that is queued on `stream`
@@ -227,18 +231,18 @@ impl RawBlocks {
     ///
     /// `stream` is a live stream, or a default stream, during this call.
     pub unsafe fn note_use(&self, address: usize, device: usize, stream: CUstream) -> Result<()> {
-        let block = self.with_entry(address, |_, entry| entry.block.clone())?;
+        let block = self.with_entry(address, |entry| entry.block.clone())?;
         // SAFETY: the caller keeps the stream for this call.
         let marked = unsafe { block.outlast(&self.context(device)?, stream) };
         match marked {
             // Another stream's capture forbids any use of the legacy stream for now.
             Err(Error::Capturing { .. }) if stream.addr() < STREAM_PER_THREAD => {
-                self.with_entry(address, |_, entry| entry.defer(device, stream))?
+                self.with_entry(address, |entry| entry.defer(device, stream))?
             }
             // SAFETY: as above.
             Err(Error::Capturing { .. }) => unsafe { self.note_graph(address, device, stream)? },
             Ok(()) | Err(Error::WrongContext { .. } | Error::Invalid { .. }) => {}
-            Err(_) => self.with_entry(address, |_, entry| entry.is_lost = true)?,
+            Err(_) => self.with_entry(address, |entry| entry.is_lost = true)?,
         }
         marked
     }
@@ -259,7 +263,7 @@ impl RawBlocks {
                 noted => noted,
             };
         }
-        self.with_entry(address, |_, entry| entry.defer(device, stream))?;
+        self.with_entry(address, |entry| entry.defer(device, stream))?;
         if stream.addr() < STREAM_PER_THREAD {
             // The legacy stream cannot be captured.
             return Ok(());
@@ -280,13 +284,13 @@ impl RawBlocks {
             let _scope = context.as_deref().map(Scope::enter).transpose()?;
             // SAFETY: the caller is queuing work on the stream, so nothing else ends its capture meanwhile.
             let Some(graph) = unsafe { GraphInCapture::of(stream.cast()) }? else { return Ok(()) };
-            if self.with_entry(address, |_, entry| entry.last_capture != Some(graph.id))? {
+            if self.with_entry(address, |entry| entry.last_capture != Some(graph.id))? {
                 let alive = graph.watch(&Scope::relaxed(&*self.context(device)?)?)?;
-                self.with_entry(address, |_, entry| entry.add_graph(graph.id, alive))?;
+                self.with_entry(address, |entry| entry.add_graph(graph.id, alive))?;
             }
             Ok(())
         };
-        note().inspect_err(|_| _ = self.with_entry(address, |_, entry| entry.is_lost = true))
+        note().inspect_err(|_| _ = self.with_entry(address, |entry| entry.is_lost = true))
     }
 
     /// Gives back the block that starts at `address`. It does not wait, unless it is the last owner
@@ -311,12 +315,17 @@ impl RawBlocks {
     /// As for `free`.
     pub unsafe fn free_counting(&self, address: usize) -> Result<usize> {
         self.process.check()?;
-        let removed = self.blocks.lock().remove(&address);
-        let mut entry = removed.ok_or(Error::UnknownPointer { address })?;
-        let len = entry.len;
-        entry.add_children();
+        let removed = self.blocks.lock().remove(address);
+        let Some((len, leased_at, mut held)) = removed else {
+            return Err(Error::UnknownPointer { address });
+        };
+        if let Some(entry) = leased_at.has_forked_since().then(|| held.entry()).flatten() {
+            entry.add_children(leased_at);
+        }
         self.reclaim_now_and_then();
-        self.drop_or_retire([entry]);
+        if let Held::Used(entry) = held {
+            self.drop_or_retire([*entry]);
+        }
         Ok(len)
     }
 
@@ -334,12 +343,13 @@ impl RawBlocks {
         }
     }
 
+    #[inline]
     fn reclaim_now_and_then(&self) {
         let is_due = |last: Instant| last.elapsed() >= RECLAIM_EVERY;
-        if self.has_retired.load(Relaxed) && !self.process.forked() && {
-            self.retired.lock().reclaimed_at
-        }
-        .is_none_or(is_due)
+        let reclaimed_at = || self.retired.lock().reclaimed_at;
+        if self.has_retired.load(Relaxed)
+            && !self.process.forked()
+            && reclaimed_at().is_none_or(is_due)
         {
             self.reclaim();
         }
@@ -357,24 +367,30 @@ impl RawBlocks {
         }
     }
 
-    fn add(&self, address: usize, len: usize, block: Block) -> Result<usize> {
+    #[inline(always)]
+    fn add(&self, address: usize, len: usize, held: Held) -> Result<usize> {
         self.process.check()?;
         if len == 0 {
             return Err(Error::invalid("an empty block has no address; lease at least a byte"));
         }
-        self.blocks.lock().insert(address, Entry::new(len, block));
+        let now = Moment::now();
+        self.blocks.lock().add(address, len, now, held);
         Ok(address)
     }
 
-    fn with_entry<R>(
+    fn with_entry<R>(&self, address: usize, visit: impl FnOnce(&mut Entry) -> R) -> Result<R> {
+        self.with_block(address, |_, held| held.entry().map(visit))
+    }
+
+    fn with_block<R>(
         &self,
         address: usize,
-        visit: impl FnOnce(usize, &mut Entry) -> R,
+        visit: impl FnOnce(Range<usize>, &mut Held) -> Option<R>,
     ) -> Result<R> {
         self.process.check()?;
-        match self.blocks.lock().range_mut(..=address).next_back() {
-            Some((&start, entry)) if address - start < entry.len => Ok(visit(start, entry)),
-            _ => Err(Error::UnknownPointer { address }),
+        match self.blocks.lock().find(address).and_then(|(range, held)| visit(range, held)) {
+            Some(result) => Ok(result),
+            None => Err(Error::UnknownPointer { address }),
         }
     }
 }
@@ -387,7 +403,6 @@ impl Default for RawBlocks {
 
 impl Drop for RawBlocks {
     fn drop(&mut self) {
-        mem::take(self.blocks.get_mut()).into_values().for_each(mem::forget);
         self.reclaim();
         self.retired.get_mut().entries.drain(..).for_each(mem::forget);
     }

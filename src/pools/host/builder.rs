@@ -49,7 +49,7 @@ impl Builder {
         Builder { config: Config { source: Some(source), ..self.config }, ..self }
     }
 
-    /// The NUMA node for [`Source::HugePages`], [`Source::Shared`] or [`Source::Expandable`]. The
+    /// The NUMA node for every source but [`Source::AllocHost`] and [`Source::Managed`]. The
     /// default is the one nearest the GPU. Where binding fails, the pool logs why and works
     /// without it.
     pub fn numa_node(self, node: u32) -> Builder {
@@ -77,7 +77,11 @@ impl Builder {
     }
 
     /// Whether copies of many ranges or pages may use a kernel, which is many times faster than the
-    /// copy engine for small ones. It takes four multiprocessors while it runs. The default is on.
+    /// copy engine for small ones. The default is on.
+    ///
+    /// Ranges that lie together on the host go through a buffer of 32 MiB on the device. The pool makes
+    /// up to two on each GPU as it needs them, counts them in [`Stats::bounce_buffers`](crate::Stats), and
+    /// frees them when it is trimmed. Without a buffer the kernel crosses the link, on four multiprocessors.
     ///
     /// The first pool of a context loads the kernel when it is built, which waits for all work on
     /// that GPU. On another context's stream, the first such copy does. The kernel's tables take 2 to

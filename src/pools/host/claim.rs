@@ -153,6 +153,10 @@ impl Claim {
         self.core()?.tier.tables.as_ref()
     }
 
+    pub(super) fn starts_chunk(&self) -> bool {
+        self.live_core().is_none_or(|core| core.starts_chunk(self.addr()))
+    }
+
     pub(super) fn is_mapped(&self) -> bool {
         self.core().is_some_and(|core| core.tier.is_mapped)
     }

@@ -142,6 +142,11 @@ impl<T: Pod> Lease<T> {
         self.claim.admit(context)
     }
 
+    /// Whether the byte before the lease is in another chunk, or in none. No one copy can hold both.
+    pub(crate) fn starts_chunk(&self) -> bool {
+        self.claim.starts_chunk()
+    }
+
     pub(crate) fn is_unpinned(&self) -> bool {
         !self.claim.is_empty() && self.claim.source().is_none()
     }

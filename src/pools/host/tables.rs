@@ -1,6 +1,6 @@
-//! The copy kernel's tables, which come from a small pool of their own.
+//! The copy kernel's tables, which come from a small pool of their own, and its buffers on the device.
 //!
-//! They cannot come from the pool of the buffer that is copied, since a KV cache keeps that one full.
+//! Tables cannot come from the pool of the buffer that is copied, since a KV cache keeps that one full.
 
 use std::{sync::Arc, time::Duration};
 
@@ -15,10 +15,9 @@ use crate::base::{
 use crate::cuda::{
     driver::{
         Event,
-        copy::Direction,
-        kernel::{CopyKernel, Move},
+        kernel::{CopyKernel, Move, Reach},
     },
-    flight::{HostBuffer, Owned, TableInUse, Tables},
+    flight::{Bounces, HostBuffer, Owned, TableInUse, Tables},
     order::{Marker, Submission},
 };
 use crate::heap::source::Source;
@@ -35,6 +34,7 @@ pub(crate) struct TablePool {
     kernel: CopyKernel,
     /// Built for the first copy that needs it.
     pool: Mutex<Option<Pool>>,
+    bounces: Bounces,
 }
 
 impl TablePool {
@@ -42,16 +42,23 @@ impl TablePool {
     pub(crate) fn new(context: &CudaContext, source: Source) -> Option<TablePool> {
         let loaded = CopyKernel::load(context)
             .inspect_err(|fault| tracing::info!(%fault, "there is no copy kernel"));
-        loaded.ok().map(|kernel| TablePool { source, kernel, pool: Mutex::default() })
+        loaded.ok().map(|kernel| TablePool {
+            source,
+            kernel,
+            pool: Mutex::default(),
+            bounces: Bounces::default(),
+        })
     }
 
     pub(super) fn trim(&self) -> Result<()> {
+        self.bounces.trim();
         let pool = self.pool.lock().clone();
         pool.map_or(Ok(()), |pool| pool.trim().map(drop))
     }
 
     /// Unpins the tables, once the copies that use them have ended.
     pub(super) fn close(&self) {
+        self.bounces.trim();
         let pool = self.pool.lock().take();
         drop(pool);
     }
@@ -69,7 +76,7 @@ impl TablePool {
 impl Tables for TablePool {
     unsafe fn launch<'s>(
         &self,
-        direction: Direction,
+        reach: Reach,
         len: usize,
         fill: &mut dyn FnMut(&mut [Move]) -> usize,
         submission: &'s Submission<'_>,
@@ -81,9 +88,13 @@ impl Tables for TablePool {
         let (address, event) = (table.device_address(context)?, table.prepare(context).ok()?);
         // SAFETY: the table has that many moves, and is kept below until the kernel has run. The
         // caller keeps what they name.
-        unsafe { kernel.launch(direction, address, count, stream, &submission.scope) }.ok()?;
+        unsafe { kernel.launch(reach, address, count, stream, &submission.scope) }.ok()?;
         table.work_queued();
         Some(Box::new(Launched { table: Some((table, event)), submission }))
+    }
+
+    fn bounces(&self) -> &Bounces {
+        &self.bounces
     }
 }
 

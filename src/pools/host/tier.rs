@@ -19,7 +19,10 @@ use crate::base::{
     stats::{ClassStats, Stats},
     sync::Mutex,
 };
-use crate::cuda::order::{Events, Queues};
+use crate::cuda::{
+    flight::Tables,
+    order::{Events, Queues},
+};
 use crate::heap::{
     carve::Block,
     central::{Guard, Tier},
@@ -196,9 +199,11 @@ impl Core {
 
     pub(super) fn stats(&self) -> Stats {
         self.collect(true);
+        let bounce_buffers = self.tier.tables.as_ref().map_or(0, |tables| tables.bounces().bytes());
         let state = self.lock();
         let (tier, locked) = (&self.tier, &state.tier);
         Stats {
+            bounce_buffers,
             cache_hits: tier.sum(locked, |counters| &counters.hits) as u64,
             rounding: tier.sum(locked, |counters| &counters.rounding),
             ..state.stats(tier.cached(locked), tier.held_in_flight(locked))

@@ -99,7 +99,7 @@ impl Chunks for Region {
         true
     }
 
-    fn acquire(&self, _: Option<usize>, len: usize) -> Result<usize> {
+    fn acquire(&self, len: usize) -> Result<usize> {
         let chunk = &self.registration.range;
         assert_eq!(len, chunk.len(), "a pool whose reserve is its limit asks once, for all of it");
         Ok(chunk.start)

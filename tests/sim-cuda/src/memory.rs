@@ -297,10 +297,12 @@ export! {
         memory.add(addr..addr + len, Kind::Piece { access: 0 }, device, None);
         Ok(())
     }
-    fn cuMemSetAccess(sim, addr: usize, len: usize, description: &[i32; 3], count: usize) {
+    fn cuMemSetAccess(sim, addr: usize, len: usize, descriptions: *const [i32; 3], count: usize) {
         let Kind::Piece { access } = sim.memory.kind(addr)? else { return Err(INVALID_VALUE) };
-        ensure(count == 1, NOT_SUPPORTED)?;
-        *access |= if description[0] == 1 { 1 << description[1] } else { HOST_ACCESS };
+        // SAFETY: the driver's contract is that many descriptions.
+        for &[kind, id, _] in unsafe { std::slice::from_raw_parts(descriptions, count) } {
+            *access |= if kind == 1 { 1 << id } else { HOST_ACCESS };
+        }
         Ok(())
     }
     fn cuMemUnmap(sim, addr: usize, len: usize) {

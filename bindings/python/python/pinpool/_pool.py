@@ -22,7 +22,7 @@ class Pool:
         limit: The most that it may ever pin, in bytes or as text such as "4GiB" or "25%". The default
             is a quarter of the memory that the process may use.
         reserve: How much to pin at once.
-        source: "alloc_host", which is the default, "huge_pages", "shared", "expandable" or "managed".
+        source: "alloc_host", which is the default, "huge_pages", "shared", "expandable", "auto" or "managed".
         device: The GPU whose context it opens. Its memory is pinned for all of them.
         pinned: False gives the same pool over ordinary memory, which needs no GPU.
         **settings: `numa_node`, `release_idle_after` in seconds, `check` and `scrub`, as in Rust.

@@ -2,7 +2,6 @@
 
 import numbers
 import operator
-import sys
 import warnings
 from typing import Any
 
@@ -39,7 +38,7 @@ class Installation:
         given = {key: value for key, value in settings.items() if value is not None}
         is_pinned = given.pop("pinned", True) is True
         # As for the libraries' own allocators, only the machine bounds it, and forked children can read it.
-        defaults = {"limit": "100%", "source": "shared" if sys.platform == "linux" else "alloc_host"}
+        defaults = {"limit": "100%", "source": "auto"}
         wanted = choose(given, defaults), None if device is None else check_device(device)
         if not is_pinned or wanted[0].is_managed:
             raise ValueError("the memory behind a library's pinned allocator must be pinned")

@@ -36,7 +36,7 @@ def install(
     """Makes pinpool CuPy's pinned allocator, for `cupyx.empty_pinned` and for CuPy's own copies.
 
     It takes the settings of `Pool`, and makes no CUDA call. By default, the limit is all of the machine's
-    memory, the source is "shared", and the device is the one that is current at the first allocation.
+    memory, the source is "auto", and the device is the one that is current at the first allocation.
     Calling it again does no harm.
     """
     with _lock:

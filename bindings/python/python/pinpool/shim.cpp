@@ -12,6 +12,7 @@
 #include <atomic>
 #include <mutex>
 #include <set>
+#include <thread>
 
 namespace {
 
@@ -57,6 +58,15 @@ void add(at::Stat& sum, const at::Stat& more) {
   sum = {sum.current + more.current, sum.peak + more.peak, sum.allocated + more.allocated, sum.freed + more.freed};
 }
 
+// It is taken twice for each tensor, and costs half of what a mutex does.
+struct BriefLock {
+  std::atomic<bool> is_taken{false};
+  void lock() {
+    while (is_taken.exchange(true, std::memory_order_acquire)) std::this_thread::yield();
+  }
+  void unlock() { is_taken.store(false, std::memory_order_release); }
+};
+
 // A build of PyTorch without CUDA has no allocator of its own, and gets the base class's answer.
 #define PASS_ON(method, ...) (stock ? stock->method(__VA_ARGS__) : HostAllocator::method(__VA_ARGS__))
 
@@ -69,7 +79,7 @@ struct Allocator final : at::HostAllocator {
   at::HostAllocator* stock = nullptr;
   std::atomic<bool> allocates{false}, is_capturing{false}, keeps_history{false};
   // It guards the rest.
-  std::mutex mutex;
+  BriefLock mutex;
   std::set<c10::MempoolId_t> captures;
   at::HostStats stats;
   Figures last{};
@@ -91,7 +101,7 @@ struct Allocator final : at::HostAllocator {
     at::DataPtr data(block, block, &release, at::kCPU);
     if (!block) return data;
     {
-      std::lock_guard<std::mutex> lock(mutex);
+      std::lock_guard<BriefLock> lock(mutex);
       stats.active_requests.increase(1);
       stats.active_bytes.increase(bytes);
     }
@@ -106,7 +116,7 @@ struct Allocator final : at::HostAllocator {
   static void release(void* block) {
     auto& self = get();
     if (const size_t bytes = block ? self.hooks->free(block) : 0) {
-      std::lock_guard<std::mutex> lock(self.mutex);
+      std::lock_guard<BriefLock> lock(self.mutex);
       self.stats.active_requests.decrease(1);
       self.stats.active_bytes.decrease(bytes);
     }
@@ -125,14 +135,14 @@ struct Allocator final : at::HostAllocator {
 
   void begin_allocate_to_pool(c10::MempoolId_t id, std::function<bool(c10::Stream)> filter) override {
     if (stock) stock->begin_allocate_to_pool(id, std::move(filter));
-    std::lock_guard<std::mutex> lock(mutex);
+    std::lock_guard<BriefLock> lock(mutex);
     captures.insert(id);
     is_capturing = true;
   }
 
   void end_allocate_to_pool(c10::MempoolId_t id) override {
     if (stock) stock->end_allocate_to_pool(id);
-    std::lock_guard<std::mutex> lock(mutex);
+    std::lock_guard<BriefLock> lock(mutex);
     captures.erase(id);
     is_capturing = !captures.empty();
   }
@@ -150,7 +160,7 @@ struct Allocator final : at::HostAllocator {
 
   // The pool's figures only rise between two calls of this, unless it trades or releases idle chunks.
   at::HostStats updated_stats() {
-    std::lock_guard<std::mutex> lock(mutex);
+    std::lock_guard<BriefLock> lock(mutex);
     const Figures before = last;
     hooks->figures(&last);
     move_to(stats.allocated_bytes, last.reserved);
@@ -173,7 +183,7 @@ struct Allocator final : at::HostAllocator {
   void reset_accumulated_stats() override {
     if (stock) stock->reset_accumulated_stats();
     updated_stats();
-    std::lock_guard<std::mutex> lock(mutex);
+    std::lock_guard<BriefLock> lock(mutex);
     for (auto field : FIELDS) (stats.*field).reset_accumulated();
     stats.host_alloc_time.reset_accumulated();
   }
@@ -181,7 +191,7 @@ struct Allocator final : at::HostAllocator {
   void reset_peak_stats() override {
     if (stock) stock->reset_peak_stats();
     updated_stats();
-    std::lock_guard<std::mutex> lock(mutex);
+    std::lock_guard<BriefLock> lock(mutex);
     for (auto field : FIELDS) (stats.*field).reset_peak();
   }
 

@@ -24,9 +24,9 @@ def install(
     """Makes pinpool PyTorch's pinned allocator. Nothing else in the program has to change.
 
     It takes the settings of `Pool`, and makes no CUDA call: the pool is made for the first pinned tensor.
-    By default, the limit is all of the machine's memory, the source is "shared", and the device is one
-    that the program uses already. `source="huge_pages"` is no faster on Linux 6.1 and later, and a forked
-    child, such as a `DataLoader` worker, crashes if it reads such a tensor.
+    By default, the limit is all of the machine's memory, the source is "auto", and the device is one
+    that the program uses already. `source="huge_pages"` is no faster than "shared" from Linux 6.1 on,
+    and a forked child, such as a `DataLoader` worker, crashes if it reads such a tensor.
 
     Tensors that were pinned before stay valid, and calling it again does no harm. The first call with a
     version of PyTorch compiles a small shim, which is then kept in PyTorch's folder for extensions.

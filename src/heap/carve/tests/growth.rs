@@ -20,18 +20,20 @@ fn chunk_plan(full: usize, free: &[usize], request: usize, limit: usize) -> Opti
 fn piece_plan(map: &str, request: usize, room: usize) -> Option<(Vec<usize>, Vec<usize>)> {
     let heap = pieces(map, room);
     let plan = heap.plan(class(request * MIB), Place::NONE)?;
-    let Addition::Pieces { at, len: MIB } = plan.addition else { panic!("{plan:?}") };
+    let Addition::Pieces(added) = plan.addition else { panic!("{plan:?}") };
     let index = |address| (address - BASE) / MIB;
     Some((
         plan.traded.iter().map(|t| index(t.start)).collect(),
-        at.into_iter().map(index).collect(),
+        added.iter().map(|piece| index(piece.start)).collect(),
     ))
 }
 
 #[test]
 fn a_chunk_is_a_share_of_the_pool_in_whole_requests() {
     for (why, full, request, limit, wanted) in [
-        ("the first step", 0, 1, 9999, 32),
+        ("a small program", 0, 1, 9999, 2),
+        ("and its second chunk", 2, 1, 9999, 2),
+        ("the first step", 4, 1, 9999, 32),
         ("whole requests", 0, 7, 9999, 28),
         ("one large request", 0, 100, 9999, 100),
         ("an eighth of the pool", 800, 1, 9999, 100),
@@ -49,7 +51,7 @@ fn a_chunk_is_a_share_of_the_pool_in_whole_requests() {
 #[test]
 fn a_chunk_for_slots_is_whole_slabs() {
     let plan = chunks(GIB, &[]).plan(class(3 * KIB), Place::NONE).unwrap();
-    let wanted = STEP / (12 * KIB) * 12 * KIB;
+    let wanted = 2 * MIB / (12 * KIB) * 12 * KIB;
     assert_eq!(plan.addition, Addition::Chunk { wanted, least: PAGE });
 }
 
@@ -94,5 +96,5 @@ fn a_reserve_is_one_range_that_is_rounded_as_a_lease_is_but_within_the_limit() {
     assert_eq!(chunks(GIB, &[]).plan_reserve(33 * MIB), chunk(34 * MIB));
     assert_eq!(chunks(33 * MIB, &[]).plan_reserve(33 * MIB), chunk(33 * MIB));
     let pieces = pieces("____", 4).plan_reserve(MIB + 1);
-    assert_eq!(pieces, Some(Addition::Pieces { at: vec![piece(0), piece(1)], len: MIB }));
+    assert_eq!(pieces, Some(Addition::Pieces(vec![piece(0)..piece(1), piece(1)..piece(2)])));
 }

@@ -5,7 +5,7 @@ mod growth;
 mod model;
 mod place;
 
-use super::{Addition, Block, Class, Heap, Layout, PAGE, Place};
+use super::{Addition, Block, Class, Heap, Layout, PAGE, Pieces, Place};
 use crate::base::sizes::{GIB, KIB, MIB};
 
 const STEP: usize = 32 * MIB;
@@ -34,8 +34,7 @@ fn address(chunk: usize) -> usize {
 /// The limit leaves `room` for this many more.
 fn pieces(map: &str, room: usize) -> Heap {
     let limit = (map.replace('_', "").len() + room) * MIB;
-    let mut heap =
-        Heap::new(Layout::Pieces { base: BASE, len: map.len() * MIB, piece: MIB }, limit);
+    let mut heap = Heap::new(Layout::even(BASE, map.len() * MIB, MIB), limit);
     for wanted in ["#", "."] {
         for (index, _) in map.match_indices(wanted) {
             heap.add_chunk(piece(index), MIB);

@@ -18,13 +18,11 @@ impl Model {
     fn extents(&self) -> Vec<Range<usize>> {
         let mut extents = self.chunks.clone();
         extents.sort_by_key(|chunk| chunk.start);
-        if let Layout::Pieces { .. } = self.heap.layout {
-            extents.dedup_by(|next, row| {
-                let joins = row.end == next.start;
-                row.end = if joins { next.end } else { row.end };
-                joins
-            });
-        }
+        extents.dedup_by(|next, row| {
+            let joins = row.end == next.start && row.end < BASE + 2 * self.limit;
+            row.end = if joins { next.end } else { row.end };
+            joins
+        });
         extents
     }
 
@@ -63,7 +61,7 @@ impl Model {
         let plan = self.heap.plan(class, Place::NONE)?;
         self.release(&plan.traded);
         let added: Vec<_> = match plan.addition {
-            Addition::Pieces { at, len } => at.into_iter().map(|at| at..at + len).collect(),
+            Addition::Pieces(pieces) => pieces,
             Addition::Chunk { wanted, .. } => {
                 self.next_address += wanted;
                 std::iter::once(self.next_address - wanted..self.next_address).collect()
@@ -113,10 +111,14 @@ impl Model {
 
 /// Leases sizes that `size` picks, under a limit that is often reached, and then gives all back.
 fn run(limit: usize, only_runs: bool, size: fn(&mut fastrand::Rng) -> usize) {
-    let pieces = Layout::Pieces { base: BASE, len: 2 * limit, piece: limit / 32 };
-    for layout in [Layout::Chunks { step: STEP.min(limit / 8) }, pieces] {
+    let pieces = Layout::even(BASE, 2 * limit, limit / 32);
+    let rising = Pieces { shortest: PAGE.max(limit / 512), ..pieces.pieces().unwrap() };
+    let mixed = Pieces { chunks_from: Some(limit / 24), ..rising };
+    let chunks = Layout::Chunks { step: STEP.min(limit / 8) };
+    for layout in [chunks, pieces, Layout::Pieces(rising), Layout::Pieces(mixed)] {
         let (heap, mut rng) = (Heap::new(layout, limit), fastrand::Rng::with_seed(1));
-        let mut model = Model { heap, limit, chunks: vec![], held: vec![], next_address: BASE };
+        let mut model =
+            Model { heap, limit, chunks: vec![], held: vec![], next_address: BASE + 4 * limit };
         for step in 0..1200 {
             // Waves, so that the heap fills and empties.
             let drops = if step / 100 % 2 == 0 { 25 } else { 70 };

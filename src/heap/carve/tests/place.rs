@@ -8,7 +8,7 @@ fn heap_of(map: &str, room: usize) -> (Heap, Vec<Block>) {
     let limit = (map.replace(['_', '|'], "").len() + room) * MIB;
     let layout = match map.contains('|') {
         true => Layout::Chunks { step: STEP },
-        false => Layout::Pieces { base: BASE, len: map.len() * MIB, piece: MIB },
+        false => Layout::even(BASE, map.len() * MIB, MIB),
     };
     let (mut heap, mut at, mut blocks) = (Heap::new(layout, limit), 0, Vec::new());
     for chunk in map.split_inclusive(|sign| sign == '|' || !map.contains('|')) {
@@ -83,5 +83,5 @@ fn nothing_is_carved_traded_or_mapped_in_a_place() {
     let (heap, returning) = heap_of("o__#_", 3);
     let place = heap.find_place(class(3 * MIB), true, returning.into_iter()).unwrap();
     let addition = heap.plan(class(MIB), &place).unwrap().addition;
-    assert_eq!(addition, Addition::Pieces { at: vec![piece(4)], len: MIB });
+    assert_eq!(addition, Addition::Pieces(std::iter::once(piece(4)..piece(5)).collect()));
 }

@@ -57,7 +57,7 @@ fn a_request_that_may_grow_waits_for_anothers_growth_and_no_other_does() {
 
 #[test]
 fn a_request_with_room_but_no_addresses_is_refused() {
-    let rig = Rig::over(Layout::Pieces { base: 1 << 32, len: 4 * MIB, piece: MIB }, 4, None);
+    let rig = Rig::over(Layout::even(1 << 32, 4 * MIB, MIB), 4, None);
     let [first, ..] = [(); 2].map(|()| rig.lease(1, Wait::ForCopies).unwrap());
     rig.give(first);
     assert_eq!(rig.trim_to(0).unwrap(), MIB);

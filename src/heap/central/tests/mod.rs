@@ -55,16 +55,8 @@ struct Ledger {
 
 struct Fake(Arc<Mutex<Ledger>>, Layout);
 
-impl Chunks for Fake {
-    fn layout(&self, _: usize) -> Layout {
-        self.1
-    }
-
-    fn capacity(&self) -> usize {
-        1000 * MIB
-    }
-
-    fn acquire(&self, at: Option<usize>, len: usize) -> Result<usize> {
+impl Fake {
+    fn take(&self, at: Option<usize>, len: usize) -> Result<usize> {
         let mut ledger = self.0.lock();
         ledger.asked.push(len / MIB);
         if ledger.cap.is_some_and(|cap| ledger.held + len / MIB > cap)
@@ -76,6 +68,26 @@ impl Chunks for Fake {
         let addr = at.unwrap_or((100 + ledger.asked.len()) << 32);
         ledger.chunks.push(addr..addr + len);
         Ok(addr)
+    }
+}
+
+impl Chunks for Fake {
+    fn layout(&self, _: usize) -> Layout {
+        self.1
+    }
+
+    fn capacity(&self) -> usize {
+        1000 * MIB
+    }
+
+    fn acquire(&self, len: usize) -> Result<usize> {
+        self.take(None, len)
+    }
+
+    fn map(&self, pieces: &[Range<usize>], mapped: &mut usize) -> Result<()> {
+        pieces
+            .iter()
+            .try_for_each(|piece| self.take(Some(piece.start), piece.len()).map(|_| *mapped += 1))
     }
 
     unsafe fn release(&self, chunk: Range<usize>) -> Result<()> {

@@ -55,7 +55,7 @@ struct World {
 impl World {
     fn new(kind: Kind, overlapping: bool, mut rng: Rng) -> World {
         let layout = match kind {
-            Kind::Pieces => Layout::Pieces { base: 1 << 32, len: 2 * LIMIT * MIB, piece: 2 * MIB },
+            Kind::Pieces => Layout::even(1 << 32, 2 * LIMIT * MIB, 2 * MIB),
             _ => Layout::Chunks { step: 8 * MIB },
         };
         let rig = Rig::over(layout, LIMIT, None).simulated();

@@ -44,6 +44,7 @@ impl ThreadCache {
                 self.last = None;
                 Some(last)
             }
+            _ if self.lists.bytes() == 0 => None,
             _ => self.pop(class),
         }
     }
@@ -127,16 +128,15 @@ impl ThreadCache {
         }
     }
 
-    /// Frees the blocks that might be in the way of a new one of this class.
+    /// Frees the blocks that might be in the way of a new one of this class, and counts them.
     #[inline(always)]
-    pub(super) fn make_way_for(&mut self, class: Class, mut give: impl FnMut(Block)) {
-        let Some(least) = self.policy.least_freed_by_miss(class, self.variety) else { return };
-        if let Some(last) = self.last.take_if(|last| last.class >= least) {
-            give(last);
+    pub(super) fn make_way_for(&mut self, class: Class, give: impl FnMut(Block)) -> usize {
+        if self.bytes() == 0 {
+            return 0;
         }
-        while let Some(block) = self.lists.pop_largest(least) {
-            give(block);
-        }
+        let Some(least) = self.policy.least_freed_by_miss(class, self.variety) else { return 0 };
+        let last = self.last.take_if(|last| last.class >= least);
+        last.into_iter().chain(iter::from_fn(|| self.lists.pop_largest(least))).map(give).count()
     }
 
     pub(crate) fn drain(&mut self, give: impl FnMut(Block)) {

@@ -66,7 +66,7 @@ impl Depot {
 
     #[inline(always)]
     pub(super) fn has(&self, class: Class) -> bool {
-        self.queue(class).is_some_and(|queue| !queue.is_empty())
+        self.bytes() > 0 && self.queue(class).is_some_and(|queue| !queue.is_empty())
     }
 
     /// Returns one block of a batch, and moves the rest to a cache that has just missed the class.

@@ -10,7 +10,7 @@ use std::{
     },
 };
 
-use super::{Counters, SharedCache, ThreadCache};
+use super::{Counters, SharedCache, ThreadCache, rest::Rest};
 use crate::base::{os::fork, sync::per_thread};
 use crate::heap::{carve::Class, central::State};
 use crate::pools::host::{Core, tier::Host};
@@ -116,6 +116,11 @@ impl<'a> LocalCache<'a> {
     #[inline(always)]
     pub(in crate::pools::host) fn counters(self) -> &'a Counters {
         &self.shared.counters
+    }
+
+    #[inline(always)]
+    pub(super) fn rest(self) -> &'a Rest {
+        &self.shared.rest
     }
 
     /// Runs `access` on the blocks, unless caches are disabled. It must not call into the pool.

@@ -9,6 +9,7 @@ mod lists;
 mod local;
 mod paths;
 mod policy;
+mod rest;
 mod shared;
 #[cfg(test)]
 mod tests;

@@ -1,6 +1,6 @@
 //! The paths of a block to and from a thread, nearest first: its cache, the depot, the heap.
 
-use std::num::NonZero;
+use std::{num::NonZero, sync::atomic::Ordering::Relaxed};
 
 use super::{bump, local::LocalCache};
 use crate::heap::carve::{Block, Class};
@@ -45,7 +45,8 @@ impl LocalCache<'_> {
             #[inline(always)]
             |blocks, state| {
                 blocks.note_demand(class);
-                blocks.make_way_for(class, |block| state.give(block));
+                let freed = blocks.make_way_for(class, |block| state.give(block));
+                self.rest().freed(freed, self.counters().hits.load(Relaxed));
                 let must_wait = state.tier.inbox.collection_is_due()
                     || self.core.needs_empty_caches(class) && self.cached_elsewhere(state) > 0;
                 Some(if must_wait { None } else { state.take(class) })
@@ -60,13 +61,29 @@ impl LocalCache<'_> {
     /// The warm drop. It returns whether the block was kept.
     #[inline(always)]
     pub(in crate::pools::host) fn put_last(self, block: Block) -> bool {
-        self.with_blocks(|blocks| blocks.put_last(block).then_some(())).is_some()
+        !self.rest().is_on()
+            && self.with_blocks(|blocks| blocks.put_last(block).then_some(())).is_some()
     }
 
-    /// Keeps the block, if no other has to be freed for it.
+    /// Keeps the block if no other has to be freed for it, or frees it if the cache is resting.
+    /// It returns whether it did either.
     #[inline(always)]
     pub(in crate::pools::host) fn put(self, block: Block) -> bool {
+        if self.rest().is_on() {
+            return self.give_straight(block.addr, block.id, block.class);
+        }
         self.with_blocks(|blocks| blocks.put(block).then_some(())).is_some()
+    }
+
+    #[inline(never)]
+    fn give_straight(self, addr: usize, id: usize, class: Class) -> bool {
+        let Some(mut state) = self.core.try_lock_if_caching() else {
+            self.rest().dropped(false);
+            return false;
+        };
+        state.give(Block { addr, id, class });
+        self.rest().dropped(true);
+        true
     }
 
     /// Keeps a block or passes it on. It returns false only if caches are disabled.

@@ -18,7 +18,7 @@ use std::sync::{
     },
 };
 
-use super::{Policy, ThreadCache};
+use super::{Policy, ThreadCache, rest::Rest};
 use crate::base::sync::{self, AtomicBool, AtomicU8, UnsafeCell, barrier};
 use crate::heap::central::CACHES_DISABLED;
 
@@ -53,6 +53,7 @@ pub(crate) struct SharedCache {
     /// A copy of [`ThreadCache::bytes`] that any thread may read.
     pub(crate) bytes: AtomicUsize,
     pub(crate) counters: Counters,
+    pub(super) rest: Rest,
     blocks: UnsafeCell<ThreadCache>,
 }
 
@@ -65,6 +66,7 @@ impl SharedCache {
             busy: AtomicBool::new(false),
             bytes: AtomicUsize::new(0),
             counters: Counters::default(),
+            rest: Rest::new(),
             blocks: UnsafeCell::new(ThreadCache::new(policy)),
         }
     }

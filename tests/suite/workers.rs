@@ -1,0 +1,101 @@
+//! The threads that staged copies share.
+
+use std::{collections::BTreeSet, fs};
+
+use crate::{environment::in_fork, support::*};
+
+const LEN: usize = 24 * MIB;
+
+/// The folder in `/proc` of each worker.
+fn workers() -> BTreeSet<std::path::PathBuf> {
+    let tasks = fs::read_dir("/proc/self/task").unwrap().map(|task| task.unwrap().path());
+    tasks
+        .filter(|task| {
+            fs::read_to_string(task.join("comm")).is_ok_and(|name| name == "pinpool-worker\n")
+        })
+        .collect()
+}
+
+fn status(task: &std::path::Path, field: &str) -> String {
+    let status = fs::read_to_string(task.join("status")).unwrap();
+    status.lines().find_map(|line| line.strip_prefix(field)).unwrap().trim().into()
+}
+
+fn upload(pool: &Pool, stream: &Arc<CudaStream>, seed: u64) {
+    let (data, mut slice) = (random(seed, LEN), zeros(stream, LEN));
+    pool.upload_slice(&data, &mut slice, stream).unwrap();
+    assert!(read(stream, &slice) == data);
+}
+
+tests!(
+    #[needs(StandIn)]
+    fn workers_start_once_and_then_sleep_with_no_lease() {
+        assert_eq!(workers().len(), 0);
+        let (pool, stream) = setup(64 * MIB);
+        upload(&pool, &stream, 0);
+        let first = workers();
+        (1..4).for_each(|seed| upload(&pool, &stream, seed));
+        let cores = thread::available_parallelism().unwrap().get();
+        assert!(
+            workers().is_superset(&first) && (cores.min(2) - 1..cores).contains(&workers().len())
+        );
+        let switches = || {
+            Vec::from_iter(workers().iter().map(|task| {
+                ["State:", "voluntary_ctxt_switches:", "nonvoluntary_ctxt_switches:"]
+                    .map(|field| status(task, field))
+            }))
+        };
+        eventually("the workers sleep", || {
+            let before = switches();
+            thread::sleep(Duration::from_millis(100));
+            before == switches() && before.iter().all(|[state, ..]| state.starts_with('S'))
+        });
+        assert_eq!((pool.stats().leased, pool.stats().in_flight), (0, 0));
+        pool.trim().unwrap();
+        assert_eq!(pool.stats().reserved, 0);
+    }
+
+    #[needs(Driver)]
+    fn copies_behind_a_stuck_stream_hold_up_no_others() {
+        let (pool, stream) = setup(512 * MIB);
+        upload(&pool, &stream, 0);
+        let (stuck, data) = (another(&stream), random(1, LEN));
+        let (mut slice, source) = (zeros(&stuck, LEN), on_device(&stuck, &data));
+        let others = [(); 3]
+            .map(|()| another(&stream))
+            .map(|stream| std::sync::Mutex::new((zeros(&stream, LEN), stream)));
+        let (file, gate) = (file_of(&data), Gate::shut(&stuck));
+        thread::scope(|scope| {
+            let up = scope.spawn(|| pool.upload_slice(&data, &mut slice, &stuck).unwrap());
+            let down =
+                scope.spawn(|| pool.download_file(&source, file.as_file(), 0, &stuck).unwrap());
+            eventually("a stuck copy has used its leases", || pool.stats().in_flight > 0);
+            on_threads(3, |index| {
+                let (slice, stream) = &mut *others[index].lock().unwrap();
+                pool.upload_slice(&data, slice, stream).unwrap();
+            });
+            assert!(!down.is_finished() && !up.is_finished());
+            gate.open();
+        });
+        assert!(read(&stuck, &slice) == data);
+        for (slice, stream) in others.map(|other| other.into_inner().unwrap()) {
+            assert!(read(&stream, &slice) == data);
+        }
+    }
+
+    #[needs(StandIn)]
+    fn a_forked_child_gets_workers_of_its_own() {
+        let (data, cores) = (random(1, LEN), thread::available_parallelism().unwrap().get());
+        let packs = || {
+            let mut packer = Packer::new();
+            data.chunks(MIB).for_each(|part| _ = packer.push(part));
+            *packer.pack(&unpinned(64 * MIB)).unwrap() == *data
+        };
+        assert!(packs());
+        assert!(in_fork(|| {
+            let is_right = packs();
+            eventually("a worker has its name", || workers().is_empty() == (cores == 1));
+            is_right
+        }));
+    }
+);
