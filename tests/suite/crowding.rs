@@ -309,9 +309,9 @@ tests!(
         struct Rude(Pool, bool);
         impl std::task::Wake for Rude {
             fn wake(self: Arc<Self>) {
-                drop(self.0.lease::<u8>(3 * MIB));
+                drop(self.0.lease::<u8>(9 * MIB));
                 _ = self.0.trim();
-                drop(self.0.lease_timeout::<u8>(3 * MIB, FOREVER));
+                drop(self.0.lease_timeout::<u8>(9 * MIB, FOREVER));
                 _ = self.0.trim();
                 assert!(!self.1, "a waker panics");
             }

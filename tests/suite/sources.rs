@@ -18,9 +18,12 @@ fn numa_policy(address: usize) -> String {
 tests!(
     #[needs(Driver)]
     fn a_program_that_pins_little_holds_little() {
-        for source in [Source::AllocHost, Source::Expandable, Source::Auto] {
+        let most = if cfg!(target_os = "linux") { 900_000 } else { 30_000 };
+        for (source, most) in
+            [(Source::AllocHost, 30_000), (Source::Expandable, most), (Source::Auto, most)]
+        {
             let pool = build(source, 8 * GIB).unwrap();
-            let _few = [100, 4096, 40_000, 300_000, 600_000].map(|len| filled(&pool, 1, len));
+            let _few = [most, 100, 4096, 40_000].map(|len| filled(&pool, 1, len));
             assert!(pool.stats().reserved <= 2 * MIB, "{source:?}: {}", pool.stats());
         }
     }

@@ -277,7 +277,7 @@ tests!(
         let (pool, barrier) = (unpinned(GIB), std::sync::Barrier::new(8));
         on_threads(8, |_| {
             barrier.wait();
-            let _lease = pool.lease::<u8>(2 * MIB).unwrap();
+            let _lease = pool.lease::<u8>(MIB).unwrap();
             barrier.wait();
         });
         assert_eq!(pool.stats().pin_calls, 1);

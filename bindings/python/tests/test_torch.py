@@ -208,16 +208,17 @@ def test_a_graph_keeps_its_input_when_an_earlier_graph_of_its_pool_goes_and_the_
             result.add_(1)
         pinpool.torch.install(reserve="256MiB")
         pinned(0.0)
+        pin_calls = pinpool.torch.stats()["pin_calls"]
         with torch.cuda.graph(later, pool=earlier.pool()):
             result.copy_(pinned(3.0), non_blocking=True)
-        print(pinpool.torch.stats()["reserved"] >> 20, pinpool.torch.stats()["pin_calls"])
+        print(pinpool.torch.stats()["reserved"] >> 20, pinpool.torch.stats()["pin_calls"] - pin_calls)
         del earlier
         torch._C._host_emptyCache()
         others = [pinned(9.0) for _ in range(40)]
         later.replay()
         print(result.unique().tolist())
     """
-    assert run(program).splitlines() == ["256 1", "[3.0]"]
+    assert run(program).splitlines() == ["256 0", "[3.0]"]
 
 
 @needs_gpu

@@ -35,11 +35,11 @@ const ALIGN: usize = 256;
 
 /// Divides `items`, each of which makes `ranges_each` ranges, into those to queue first and the rest.
 ///
-/// Making a table takes about a fifth as long as moving its ranges, if they are 4 KiB. So where that
-/// is worth a second launch, the link starts on the first fifth while the rest are prepared.
+/// Checking ranges and making their table can take half as long as moving them. So where that
+/// is worth a second launch, the link starts on the first third while the rest are prepared.
 pub(crate) fn head_start<T>(items: &[T], ranges_each: usize) -> impl Iterator<Item = &[T]> {
     let is_worth_it = items.len().saturating_mul(ranges_each) >= FEWEST_FOR_HEAD_START;
-    let (head, rest) = items.split_at(if is_worth_it { items.len() / 5 } else { 0 });
+    let (head, rest) = items.split_at(if is_worth_it { items.len() / 3 } else { 0 });
     [head, rest].into_iter().filter(|part| !part.is_empty())
 }
 

@@ -7,8 +7,9 @@ use super::{Class, Heap, PAGE, Pieces, Place, pieces::total, policy, runs::State
 /// How a source's memory is laid out.
 #[derive(Clone, Copy, Debug)]
 pub(crate) enum Layout {
-    /// Unrelated chunks, which no block may span. The pool asks for `step` bytes or more.
-    Chunks { step: usize },
+    /// Unrelated chunks, which no block may span. The pool asks for `step` bytes or more, but for its
+    /// first chunks, if those are for blocks of at most `small_request`.
+    Chunks { step: usize, small_request: usize },
     /// Pieces mapped into one range of addresses, where runs merge across pieces.
     Pieces(Pieces),
 }
@@ -16,7 +17,11 @@ pub(crate) enum Layout {
 impl Layout {
     /// Chunks of `preferred` bytes or more, or smaller ones under a small limit.
     pub(crate) fn chunks(limit: usize, preferred: usize) -> Layout {
-        Layout::Chunks { step: policy::least_step(limit, preferred) }
+        Layout::stepped(policy::least_step(limit, preferred))
+    }
+
+    pub(crate) fn stepped(step: usize) -> Layout {
+        Layout::Chunks { step, small_request: policy::SMALL_REQUEST }
     }
 
     /// Pieces of one length, and no separate chunks.
@@ -36,7 +41,7 @@ impl Layout {
     /// The least step, if there can be separate chunks.
     pub(super) fn step(self) -> Option<usize> {
         match self {
-            Layout::Chunks { step } => Some(step),
+            Layout::Chunks { step, .. } => Some(step),
             Layout::Pieces(pieces) => pieces.chunks_from.and(Some(pieces.longest)),
         }
     }
@@ -115,6 +120,11 @@ impl Heap {
         let pool = policy::Growing {
             limit: self.limit,
             least_step: step,
+            small_request: if let Layout::Chunks { small_request, .. } = self.layout {
+                small_request
+            } else {
+                0
+            },
             reserved: self.reserved(),
             free_chunks: lens.clone().sum(),
             longest_free_chunk: lens.max().unwrap_or(0),

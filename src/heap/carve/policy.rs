@@ -5,13 +5,15 @@
 //! of rescaled and shuffled forms of the traces in `docs/benchmarks.md`.
 
 use super::Class;
-use crate::base::sizes::MIB;
+use crate::base::sizes::{KIB, MIB};
 
 /// The driver pins no less than this, however little it is asked for.
 const MIN_STEP: usize = 2 * MIB;
 /// The first chunks are that small too, while the requests are, so a small program holds little.
 const SMALL_POOL: usize = 2 * MIN_STEP;
-const SMALL_REQUEST: usize = MIB;
+/// Such a request, unless the source says otherwise. Batches of larger blocks could not go round between
+/// threads in so small a pool, and it would empty their caches again and again instead of growing.
+pub(super) const SMALL_REQUEST: usize = 32 * KIB;
 /// Pinning this much stalls the process for about 0.1 s, so only a larger request pins more.
 const MAX_STEP: usize = 256 * MIB;
 /// A chunk for several requests is at most this fraction of the limit, so that one lasting lease
@@ -33,6 +35,7 @@ pub(super) fn least_step(limit: usize, at_most: usize) -> usize {
 pub(super) struct Growing {
     pub(super) limit: usize,
     pub(super) least_step: usize,
+    pub(super) small_request: usize,
     pub(super) reserved: usize,
     /// Bytes of all the chunks that are wholly free, and of the longest of them.
     pub(super) free_chunks: usize,
@@ -47,15 +50,15 @@ impl Growing {
         // Whole blocks, or whole slabs. A tail that more of the same size cannot use would make a
         // pool of 20 MiB leases 12% larger.
         let unit = class.slots() * class.size();
-        let whole = self.step(class.span()).min(self.room) / unit * unit;
+        let whole = self.step(class).min(self.room) / unit * unit;
         whole.max(self.headroom(class.span()).min(self.room)).max(class.span())
     }
 
-    fn step(&self, request: usize) -> usize {
-        if self.reserved < SMALL_POOL && request <= SMALL_REQUEST {
+    fn step(&self, class: Class) -> usize {
+        if self.reserved < SMALL_POOL && class.size() <= self.small_request {
             return MIN_STEP.min(self.least_step);
         }
-        let several = REQUESTS_PER_CHUNK * request.min(self.least_step);
+        let several = REQUESTS_PER_CHUNK * class.span().min(self.least_step);
         let several = several.min(self.reserved).min(self.limit / SHARE_OF_LIMIT);
         (self.reserved / SHARE_OF_RESERVED).max(several).clamp(self.least_step, MAX_STEP)
     }

@@ -6,16 +6,17 @@ use std::{collections::BTreeMap, io, ops::Range, sync::Arc};
 use cudarc::driver::CudaContext;
 use parking_lot::Mutex;
 
-use super::{Chunks, PINNING};
+use super::{Chunks, MAX_FIRST_STEP, PINNING};
 use crate::base::{
     error::{Error, Result},
     os::{
         memory::{self, HUGE_PAGE, Mapping},
         numa, threads,
     },
+    sizes::MIB,
 };
 use crate::cuda::driver::{self, RestoreContextOnDrop};
-use crate::heap::carve::PAGE;
+use crate::heap::carve::{Layout, PAGE};
 
 /// Pinned for every context, and visible to kernels, as `cuMemAllocHost` memory is.
 const PORTABLE_AND_MAPPED: u32 = 1 | 2;
@@ -96,6 +97,15 @@ impl Mapped {
 }
 
 impl Chunks for Mapped {
+    /// Shared memory stands in for other libraries' allocators, which hold little in a small program.
+    fn layout(&self, limit: usize) -> Layout {
+        let mut layout = Layout::chunks(limit, MAX_FIRST_STEP);
+        if let (true, Layout::Chunks { small_request, .. }) = (self.pinner.collapses, &mut layout) {
+            *small_request = MIB;
+        }
+        layout
+    }
+
     fn acquire(&self, len: usize) -> Result<usize> {
         let mapping = (self.map)(len).map_err(|error| Error::out_of_memory(PINNING, len, error))?;
         let addr = mapping.addr;

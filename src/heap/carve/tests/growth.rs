@@ -31,9 +31,7 @@ fn piece_plan(map: &str, request: usize, room: usize) -> Option<(Vec<usize>, Vec
 #[test]
 fn a_chunk_is_a_share_of_the_pool_in_whole_requests() {
     for (why, full, request, limit, wanted) in [
-        ("a small program", 0, 1, 9999, 2),
-        ("and its second chunk", 2, 1, 9999, 2),
-        ("the first step", 4, 1, 9999, 32),
+        ("the first step", 0, 1, 9999, 32),
         ("whole requests", 0, 7, 9999, 28),
         ("one large request", 0, 100, 9999, 100),
         ("an eighth of the pool", 800, 1, 9999, 100),

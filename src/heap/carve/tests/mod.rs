@@ -21,7 +21,7 @@ fn take(heap: &mut Heap, bytes: usize) -> Block {
 
 /// A heap of free chunks of these lengths, under a limit. Each starts at its [`address`].
 fn chunks(limit: usize, lens: &[usize]) -> Heap {
-    let mut heap = Heap::new(Layout::Chunks { step: STEP }, limit);
+    let mut heap = Heap::new(Layout::stepped(STEP), limit);
     lens.iter().enumerate().for_each(|(index, &len)| heap.add_chunk(address(index), len));
     heap
 }

@@ -114,7 +114,7 @@ fn run(limit: usize, only_runs: bool, size: fn(&mut fastrand::Rng) -> usize) {
     let pieces = Layout::even(BASE, 2 * limit, limit / 32);
     let rising = Pieces { shortest: PAGE.max(limit / 512), ..pieces.pieces().unwrap() };
     let mixed = Pieces { chunks_from: Some(limit / 24), ..rising };
-    let chunks = Layout::Chunks { step: STEP.min(limit / 8) };
+    let chunks = Layout::stepped(STEP.min(limit / 8));
     for layout in [chunks, pieces, Layout::Pieces(rising), Layout::Pieces(mixed)] {
         let (heap, mut rng) = (Heap::new(layout, limit), fastrand::Rng::with_seed(1));
         let mut model =

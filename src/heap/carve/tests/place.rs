@@ -7,7 +7,7 @@ use super::*;
 fn heap_of(map: &str, room: usize) -> (Heap, Vec<Block>) {
     let limit = (map.replace(['_', '|'], "").len() + room) * MIB;
     let layout = match map.contains('|') {
-        true => Layout::Chunks { step: STEP },
+        true => Layout::stepped(STEP),
         false => Layout::even(BASE, map.len() * MIB, MIB),
     };
     let (mut heap, mut at, mut blocks) = (Heap::new(layout, limit), 0, Vec::new());

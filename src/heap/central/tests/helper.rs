@@ -91,7 +91,7 @@ fn only_a_chunk_that_was_not_used_since_the_last_tick_is_idle() {
 #[test]
 fn idle_memory_goes_at_a_tick_and_not_when_the_helper_wakes_for_a_sleeper() {
     for (idle, released) in [(Duration::from_millis(1), 2), (Duration::from_secs(3600), 0)] {
-        let rig = Rig::over(Layout::Chunks { step: MIB }, 64, Some(idle));
+        let rig = Rig::over(Layout::stepped(MIB), 64, Some(idle));
         rig.start(2 * MIB).unwrap();
         for _ in 0..3 {
             rig.lease(8, Wait::Within(Duration::MAX)).unwrap();

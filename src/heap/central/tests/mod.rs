@@ -138,7 +138,7 @@ impl Rig {
 
     /// A pool that has these chunks, all free.
     fn new(limit: usize, chunks: &[usize]) -> Rig {
-        let rig = Rig::over(Layout::Chunks { step: MIB }, limit, None);
+        let rig = Rig::over(Layout::stepped(MIB), limit, None);
         (1..).zip(chunks).for_each(|(at, len)| rig.lock().heap.add_chunk(at << 32, len * MIB));
         rig.ledger().held = chunks.iter().sum();
         rig

@@ -56,7 +56,7 @@ impl World {
     fn new(kind: Kind, overlapping: bool, mut rng: Rng) -> World {
         let layout = match kind {
             Kind::Pieces => Layout::even(1 << 32, 2 * LIMIT * MIB, 2 * MIB),
-            _ => Layout::Chunks { step: 8 * MIB },
+            _ => Layout::stepped(8 * MIB),
         };
         let rig = Rig::over(layout, LIMIT, None).simulated();
         let reserve = match kind {

@@ -42,10 +42,10 @@ const LARGE_BLOCK: usize = 32;
 /// longer than the hits that are lost, and `llm-requests` peaks at 1.17 instead of 1.32 there.
 const HUGE_MISS: usize = 4;
 
-/// A batch has this many blocks, or as many as make [`BATCH_BYTES`]. The depot's atomic operations
-/// then cost a few nanoseconds for each block, and batches can go round in a pool's first chunk.
+/// A batch has this many blocks, or as many as make [`BATCH_BYTES`]. That is enough to make the
+/// depot's atomic operations cost about a nanosecond for each block.
 pub(super) const MAX_BATCH: usize = 32;
-const BATCH_BYTES: usize = MIB / 2;
+const BATCH_BYTES: usize = 2 * MIB;
 /// The depot holds this many batches of one class, which is two for each of sixteen producers.
 pub(super) const DEPOT_BATCHES: usize = 32;
 /// And as many bytes as this many caches.

@@ -53,7 +53,7 @@ fn the_bounds_follow_the_limit() {
     };
     assert_eq!(bounds(4 * KIB), (16, 32, 1));
     assert_eq!(bounds(256 * MIB), (MIB, 2 * MIB, 4));
-    assert_eq!(bounds(100 * GIB), (32 * MIB, 64 * MIB, 4));
+    assert_eq!(bounds(100 * GIB), (32 * MIB, 64 * MIB, 16));
     assert_eq!(Class::from_index(CLASSES - 1).size(), 32 * MIB);
 }
 
@@ -130,7 +130,7 @@ fn a_miss_frees_nothing_while_one_block_of_each_size_would_fit() {
 #[test]
 fn a_thread_that_only_drops_keeps_less_than_a_batch() {
     for (bytes, batch) in
-        [(64, 32), (16 * KIB, 32), (160 * KIB, 3), (256 * KIB, 2), (3 * MIB, 1), (GIB, 1)]
+        [(64, 32), (64 * KIB, 32), (640 * KIB, 3), (MIB, 2), (3 * MIB, 1), (GIB, 1)]
     {
         let mut cache = leasing(&[]);
         assert!(!cache.put_last(block(bytes)));
@@ -154,7 +154,7 @@ fn send(depot: &Depot, bytes: usize) -> bool {
 #[test]
 fn the_depot_is_bounded_in_bytes_and_in_batches() {
     for (bytes, batches, held) in
-        [(64, 32, 64 * KIB), (64 * KIB, 32, 16 * MIB), (16 * MIB, 4, 64 * MIB), (34 * MIB, 0, 0)]
+        [(64, 32, 64 * KIB), (64 * KIB, 32, 64 * MIB), (16 * MIB, 4, 64 * MIB), (34 * MIB, 0, 0)]
     {
         let depot = Depot::new(Policy::new(AMPLE));
         assert_eq!((0..100).take_while(|_| send(&depot, bytes)).count(), batches);
@@ -170,23 +170,21 @@ fn the_depot_is_bounded_in_bytes_and_in_batches() {
 #[test]
 fn the_depot_supplies_only_a_cache_with_room_for_the_batch() {
     let is_supplied = |others: &[(usize, usize)]| {
-        let (depot, mut cache) = (Depot::new(Policy::new(AMPLE)), leasing(&[16 * KIB]));
+        let (depot, mut cache) = (Depot::new(Policy::new(AMPLE)), leasing(&[32 * KIB]));
         for &(bytes, count) in others {
             cache.note_demand(class(bytes));
             (0..count).for_each(|_| assert!(cache.push(block(bytes))));
         }
-        assert!(send(&depot, 16 * KIB) && depot.supply(&mut cache, class(KIB)).is_none());
+        assert!(send(&depot, 32 * KIB) && depot.supply(&mut cache, class(KIB)).is_none());
         let before = cache.bytes();
-        let supplied = depot.supply(&mut cache, class(16 * KIB)).is_some();
-        let moved = if supplied { (31 * 16 * KIB, 0) } else { (0, MIB / 2) };
+        let supplied = depot.supply(&mut cache, class(32 * KIB)).is_some();
+        let moved = if supplied { (31 * 32 * KIB, 0) } else { (0, MIB) };
         assert_eq!((cache.bytes() - before, depot.bytes()), moved);
-        assert_eq!(depot.has(class(16 * KIB)), !supplied);
+        assert_eq!(depot.has(class(32 * KIB)), !supplied);
         supplied
     };
-    assert!(
-        is_supplied(&[(MIB, 31), (24 * KIB, 22)]) && !is_supplied(&[(MIB, 31), (24 * KIB, 23)])
-    );
-    assert!(is_supplied(&[(16 * KIB, 96)]) && !is_supplied(&[(16 * KIB, 97)]));
+    assert!(is_supplied(&[(MIB, 31), (16 * KIB, 2)]) && !is_supplied(&[(MIB, 31), (16 * KIB, 3)]));
+    assert!(is_supplied(&[(32 * KIB, 96)]) && !is_supplied(&[(32 * KIB, 97)]));
     let many = |rest| Vec::from_iter((1..8).map(|n| (64 * n, 128)).chain([(KIB, rest)]));
     assert!(is_supplied(&many(97)) && !is_supplied(&many(98)));
 }
