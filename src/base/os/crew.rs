@@ -21,14 +21,18 @@ use crate::base::lock::Lock;
 pub(crate) const MOST_THREADS: usize = 15;
 /// How long a thread with no job looks for one before it sleeps. Waking it would take a third of that.
 const AWAKE: Duration = Duration::from_micros(150);
+/// The same while some call is under way. Its caller would otherwise spend its time on waking threads,
+/// which costs a long download a quarter of its rate.
+const AWAKE_IN_CALL: Duration = Duration::from_micros(1200);
 
 static CREW: PerProcess<Crew> = PerProcess::new();
 
 #[derive(Default)]
 struct Crew {
     state: Lock<State>,
-    /// A copy of [`State::startable`], which idle threads watch without the lock.
+    /// Copies of [`State::startable`] and of the number of calls, which idle threads watch without the lock.
     startable: AtomicUsize,
+    calls: AtomicUsize,
 }
 
 #[derive(Default)]
@@ -69,6 +73,7 @@ impl Crew {
         let mut state = self.state.lock();
         let result = change(&mut state);
         self.startable.store(state.startable(), Relaxed);
+        self.calls.store(state.calls.len(), Relaxed);
         result
     }
 
@@ -136,7 +141,8 @@ impl Crew {
     }
 
     fn await_job(&self, idle_since: &mut Instant) {
-        while idle_since.elapsed() < AWAKE {
+        let patience = || if self.calls.load(Relaxed) > 0 { AWAKE_IN_CALL } else { AWAKE };
+        while idle_since.elapsed() < patience() {
             thread::yield_now();
             if self.startable.load(Relaxed) > 0 && !self.state.is_locked() {
                 return;
