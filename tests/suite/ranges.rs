@@ -126,7 +126,7 @@ tests!(
         assert_eq!(upload(&apart), [1, 0], "over the link");
         assert_eq!(upload(&strided(1024, 16)), [2, 0]);
         assert_eq!(upload(&strided(30_000, 16)), [3, 0]);
-        let long = CopyRange { host: 0..MIB, buffer: 0, offset: MIB };
+        let long = CopyRange { host: 0..768 * KIB, buffer: 0, offset: MIB };
         assert_eq!(upload(&[strided(12, 64), vec![long]].concat()), [1, 1]);
         assert_eq!(upload(&[strided(12, 64), strided(1, 1)].concat()), [0, 13]);
         let neighbour = |range: CopyRange| CopyRange { offset: range.host.start, ..range };
