@@ -26,7 +26,7 @@ def gpu_in_use() -> int | None:
     if not torch.cuda.is_initialized():
         return None
     devices = torch.cuda.current_device(), *range(torch.cuda.device_count())
-    return next(filter(torch._C._cuda_hasPrimaryContext, devices), None)
+    return next(filter(torch._C._cuda_hasPrimaryContext, devices), None)  # type: ignore[attr-defined, unused-ignore]
 
 
 class Receiver:
