@@ -3,12 +3,16 @@
 import ctypes
 import os
 import pathlib
+import signal
 import subprocess
 import sys
 import textwrap
 
 import pinpool
 import pytest
+
+# A shell starts a background job with Ctrl-C ignored, and some tests press it.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 # An environment in which `samples` can be imported.
 HERE = os.environ | {"PYTHONPATH": f"{pathlib.Path(__file__).parent}:{os.environ.get('PYTHONPATH', '')}"}

@@ -2,7 +2,6 @@
 
 import importlib.util
 import os
-import pathlib
 import shutil
 
 import pytest
@@ -94,11 +93,10 @@ def test_a_refused_install_says_why_and_leaves_pytorch_as_it_was(tmp_path):
     ],
 )
 def test_a_later_pytorch_is_refused_only_for_a_method_that_the_shim_lacks(tmp_path, addition, unanswered):
-    import torch
     from pinpool import _shim, _virtuals
 
     include, start = (
-        pathlib.Path(torch.__file__).with_name("include"),
+        _shim.headers(),
         "HostAllocator : public at::Allocator {",
     )
     for header in ("c10/core/Allocator.h", "ATen/core/CachingHostAllocator.h"):

@@ -49,8 +49,14 @@ def _library() -> ctypes.CDLL:
         raise RuntimeError(f"pinpool cannot use {path}: {error}; set TORCH_EXTENSIONS_DIR") from error
 
 
+def headers() -> Path:
+    """A wheel has PyTorch's headers in its package, and conda has them in the environment."""
+    own = Path(torch.__file__).with_name("include")
+    return own if (own / "c10").is_dir() else Path(sys.base_prefix, "include")
+
+
 def _compile(path: Path) -> None:
-    flags = _virtuals.flags(Path(torch.__file__).with_name("include"), SOURCE)
+    flags = _virtuals.flags(headers(), SOURCE)
     # A virtual environment's ninja is found even if that environment is not active.
     search = os.pathsep.join([os.environ.get("PATH", os.defpath), str(Path(sys.executable).parent)])
     compiler = os.environ.get("CXX", "c++").split()[0]
