@@ -23,7 +23,7 @@ impl Cores {
             #[cfg(all(target_os = "linux", not(miri)))]
             mask: sched_getaffinity(None).ok(),
         };
-        let known = KNOWN.get().filter(|&known| Cores { count: 0, ..known } == now);
+        let known = KNOWN.get().filter(|&known| known == Cores { count: known.count, ..now });
         let count = || thread::available_parallelism().map_or(1, NonZero::get);
         let cores = known.unwrap_or_else(|| Cores { count: count(), ..now });
         KNOWN.set(Some(cores));

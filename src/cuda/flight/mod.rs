@@ -3,6 +3,7 @@
 mod bounce;
 pub(crate) mod copies;
 pub(crate) mod direct;
+mod host_slice;
 mod in_flight;
 mod launch;
 mod methods;
@@ -17,6 +18,7 @@ pub(crate) use bounce::Bounces;
 pub(crate) use copies::Exclusive;
 pub use copies::{Loan, WorkResult};
 use cudarc::driver::CudaContext;
+pub(crate) use host_slice::host_slice;
 pub use in_flight::InFlight;
 pub(crate) use launch::{Launch, launch};
 pub(crate) use methods::{download_methods, upload_methods};

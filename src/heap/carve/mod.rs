@@ -26,6 +26,7 @@ pub(crate) use growth::{Addition, Layout};
 pub(crate) use heap::{Block, Heap, Leaving};
 pub(crate) use pieces::Pieces;
 pub(crate) use place::Place;
+pub(crate) use policy::{SMALL_REQUEST, least_step};
 
 /// The unit of runs, and the alignment that `O_DIRECT` needs.
 pub(crate) const PAGE: usize = 4096;

@@ -13,7 +13,7 @@ const MIN_STEP: usize = 2 * MIB;
 const SMALL_POOL: usize = 2 * MIN_STEP;
 /// Such a request, unless the source says otherwise. Batches of larger blocks could not go round between
 /// threads in so small a pool, and it would empty their caches again and again instead of growing.
-pub(super) const SMALL_REQUEST: usize = 32 * KIB;
+pub(crate) const SMALL_REQUEST: usize = 32 * KIB;
 /// Pinning this much stalls the process for about 0.1 s, so only a larger request pins more.
 const MAX_STEP: usize = 256 * MIB;
 /// A chunk for several requests is at most this fraction of the limit, so that one lasting lease
@@ -27,7 +27,7 @@ const SHARE_OF_RESERVED: usize = 8;
 const REQUESTS_PER_CHUNK: usize = 4;
 
 /// The least that a pool with this limit grows by. The source prefers `at_most`.
-pub(super) fn least_step(limit: usize, at_most: usize) -> usize {
+pub(crate) fn least_step(limit: usize, at_most: usize) -> usize {
     (limit / SHARE_OF_LIMIT).clamp(MIN_STEP, at_most)
 }
 

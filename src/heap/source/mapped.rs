@@ -16,7 +16,7 @@ use crate::base::{
     sizes::MIB,
 };
 use crate::cuda::driver::{self, RestoreContextOnDrop};
-use crate::heap::carve::{Layout, PAGE};
+use crate::heap::carve::{Layout, PAGE, SMALL_REQUEST, least_step};
 
 /// Pinned for every context, and visible to kernels, as `cuMemAllocHost` memory is.
 const PORTABLE_AND_MAPPED: u32 = 1 | 2;
@@ -78,13 +78,16 @@ impl Pinner {
 pub(super) struct Mapped {
     pinner: Pinner,
     map: fn(usize) -> io::Result<Mapping>,
+    /// See [`Layout::Chunks`].
+    small_request: usize,
     mappings: Mutex<BTreeMap<usize, Mapping>>,
 }
 
 impl Mapped {
     pub(super) fn huge_pages(context: &Arc<CudaContext>, node: Option<u32>) -> Mapped {
         let map = |len| Mapping::new(len, HUGE_PAGE).inspect(Mapping::prepare_for_pinning);
-        Mapped { pinner: Pinner::new(context, node), map, mappings: Mutex::default() }
+        let pinner = Pinner::new(context, node);
+        Mapped { pinner, map, small_request: SMALL_REQUEST, mappings: Mutex::default() }
     }
 
     pub(super) fn shared(context: &Arc<CudaContext>, node: Option<u32>) -> Result<Mapped> {
@@ -92,18 +95,15 @@ impl Mapped {
             return Err(Error::unsupported("Source::Shared needs Linux; use Source::AllocHost"));
         }
         let pinner = Pinner::of_shared_memory(context, node);
-        Ok(Mapped { pinner, map: Mapping::shared, mappings: Mutex::default() })
+        // This stands in for other libraries' allocators, which hold little in a small program.
+        Ok(Mapped { pinner, map: Mapping::shared, small_request: MIB, mappings: Mutex::default() })
     }
 }
 
 impl Chunks for Mapped {
-    /// Shared memory stands in for other libraries' allocators, which hold little in a small program.
     fn layout(&self, limit: usize) -> Layout {
-        let mut layout = Layout::chunks(limit, MAX_FIRST_STEP);
-        if let (true, Layout::Chunks { small_request, .. }) = (self.pinner.collapses, &mut layout) {
-            *small_request = MIB;
-        }
-        layout
+        let step = least_step(limit, MAX_FIRST_STEP);
+        Layout::Chunks { step, small_request: self.small_request }
     }
 
     fn acquire(&self, len: usize) -> Result<usize> {

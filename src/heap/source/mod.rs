@@ -188,6 +188,7 @@ pub(crate) trait Chunks: Send + Sync {
     }
 
     /// Pins the chunks that there are and all later ones, for a source that can start unpinned.
+    #[cfg(target_os = "linux")]
     fn pin_from_now_on(&self, _: &Arc<CudaContext>) -> Result<()> {
         Ok(())
     }

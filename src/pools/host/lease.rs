@@ -11,7 +11,7 @@ use std::{
 };
 
 use bytemuck::Pod;
-use cudarc::driver::{CudaContext, CudaStream, HostSlice, SyncOnDrop};
+use cudarc::driver::{CudaContext, CudaStream};
 
 use super::claim::Claim;
 use crate::base::error::{Error, Result};
@@ -21,7 +21,8 @@ use crate::cuda::{
         copy::{self, Direction},
     },
     flight::{
-        self, Exclusive, HostBuffer, InFlight, Owned, Tables, download_methods, upload_methods,
+        self, Exclusive, HostBuffer, InFlight, Owned, Tables, download_methods, host_slice,
+        upload_methods,
     },
     order::Marker,
 };
@@ -270,26 +271,7 @@ impl<T: Pod> Owned for Lease<T> {
 // SAFETY: a lease is the one owner of its block, and pool memory is writable.
 unsafe impl<T: Pod> Exclusive for Lease<T> {}
 
-/// The stream is synchronised when cudarc's copy returns, so the lease is safe to use at once.
-impl<T: Pod> HostSlice<T> for Lease<T> {
-    fn len(&self) -> usize {
-        self.len
-    }
-
-    unsafe fn stream_synced_slice<'a>(
-        &'a self,
-        stream: &'a CudaStream,
-    ) -> (&'a [T], SyncOnDrop<'a>) {
-        (self, SyncOnDrop::sync_stream(stream))
-    }
-
-    unsafe fn stream_synced_mut_slice<'a>(
-        &'a mut self,
-        stream: &'a CudaStream,
-    ) -> (&'a mut [T], SyncOnDrop<'a>) {
-        (self, SyncOnDrop::sync_stream(stream))
-    }
-}
+host_slice!(Lease<T>);
 
 impl<T: Pod> AsRef<[T]> for Lease<T> {
     fn as_ref(&self) -> &[T] {

@@ -3,14 +3,14 @@
 use std::{fmt, ops::Deref, sync::Arc};
 
 use bytemuck::Pod;
-use cudarc::driver::{CudaContext, CudaStream, HostSlice, SyncOnDrop};
+use cudarc::driver::CudaContext;
 use parking_lot::Mutex;
 
 use super::Lease;
 use crate::base::error::Result;
 use crate::cuda::{
     driver::{Event, Fault},
-    flight::{HostBuffer, Owned, Tables, upload_methods},
+    flight::{HostBuffer, Owned, Tables, host_slice, upload_methods},
     order::{Access, Marker, Pending, Submission},
 };
 
@@ -156,31 +156,7 @@ impl<T: Pod> Deref for SharedLease<T> {
     }
 }
 
-/// For cudarc's copies to the device. The stream is synchronised when the copy returns.
-///
-/// The trait also lets `memcpy_dtoh` write, which sharing forbids. A program that
-/// tries, or that makes a `dyn HostSlice` of this, does not build. `cargo check` does not see that.
-impl<T: Pod> HostSlice<T> for SharedLease<T> {
-    fn len(&self) -> usize {
-        <[T]>::len(self)
-    }
-
-    unsafe fn stream_synced_slice<'a>(
-        &'a self,
-        stream: &'a CudaStream,
-    ) -> (&'a [T], SyncOnDrop<'a>) {
-        (self, SyncOnDrop::sync_stream(stream))
-    }
-
-    unsafe fn stream_synced_mut_slice<'a>(
-        &'a mut self,
-        _: &'a CudaStream,
-    ) -> (&'a mut [T], SyncOnDrop<'a>) {
-        // No type is that large. Naming `T` puts off the failure until a program uses this method.
-        const { assert!(size_of::<T>() == usize::MAX, "a `SharedLease` is read-only; use a `Lease`") };
-        unreachable!("no program that calls this can be built")
-    }
-}
+host_slice!(SharedLease<T>, read_only: "a `SharedLease` is read-only; use a `Lease`");
 
 impl<T: Pod> AsRef<[T]> for SharedLease<T> {
     fn as_ref(&self) -> &[T] {

@@ -13,14 +13,14 @@ use std::{
 };
 
 use bytemuck::Pod;
-use cudarc::driver::{CudaContext, CudaStream, HostSlice, SyncOnDrop};
+use cudarc::driver::CudaContext;
 pub use registration::RegisterFlags;
 use registration::Registration;
 
 use crate::base::error::{Error, Result};
 use crate::cuda::{
     driver::{Event, Fault},
-    flight::{Exclusive, HostBuffer, Owned, Tables, download_methods, upload_methods},
+    flight::{Exclusive, HostBuffer, Owned, Tables, download_methods, host_slice, upload_methods},
     order::Marker,
 };
 
@@ -300,53 +300,8 @@ impl<T: Pod> DerefMut for Registered<T> {
     }
 }
 
-/// The stream is synchronised when cudarc's copy returns, so the memory is safe to use at once.
-impl<T: Pod> HostSlice<T> for Registered<T> {
-    fn len(&self) -> usize {
-        self.len
-    }
-
-    unsafe fn stream_synced_slice<'a>(
-        &'a self,
-        stream: &'a CudaStream,
-    ) -> (&'a [T], SyncOnDrop<'a>) {
-        (self, SyncOnDrop::sync_stream(stream))
-    }
-
-    unsafe fn stream_synced_mut_slice<'a>(
-        &'a mut self,
-        stream: &'a CudaStream,
-    ) -> (&'a mut [T], SyncOnDrop<'a>) {
-        (self, SyncOnDrop::sync_stream(stream))
-    }
-}
-
-/// For cudarc's copies to the device. The stream is synchronised when the copy returns.
-///
-/// The trait also lets `memcpy_dtoh` write, which [`ReadOnly`] forbids. A program that
-/// tries, or that makes a `dyn HostSlice` of this, does not build. `cargo check` does not see that.
-impl<T: Pod> HostSlice<T> for Registered<T, ReadOnly> {
-    fn len(&self) -> usize {
-        <[T]>::len(self)
-    }
-
-    unsafe fn stream_synced_slice<'a>(
-        &'a self,
-        stream: &'a CudaStream,
-    ) -> (&'a [T], SyncOnDrop<'a>) {
-        (self, SyncOnDrop::sync_stream(stream))
-    }
-
-    unsafe fn stream_synced_mut_slice<'a>(
-        &'a mut self,
-        _: &'a CudaStream,
-    ) -> (&'a mut [T], SyncOnDrop<'a>) {
-        // This always fails. The condition names `T` so that it is checked only if a program uses
-        // this method.
-        const { assert!(size_of::<T>() == usize::MAX, "read-only memory; use `Registered::new`") };
-        unreachable!("no program that calls this can be built")
-    }
-}
+host_slice!(Registered<T>);
+host_slice!(Registered<T, ReadOnly>, read_only: "read-only memory; use `Registered::new`");
 
 impl<T: Pod, Access: 'static> HostBuffer for Registered<T, Access> {
     type Item = T;

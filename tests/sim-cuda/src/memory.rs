@@ -67,9 +67,7 @@ struct Properties {
 
 /// Writing to every byte of gigabytes would only slow the tests.
 fn dirty(bytes: &mut [u8]) {
-    bytes
-        .chunks_mut(16 << 20)
-        .for_each(|part| part.iter_mut().take(1 << 20).for_each(|b| *b = DIRT));
+    bytes.chunks_mut(1 << 20).step_by(16).for_each(|part| part.fill(DIRT));
 }
 
 fn map(len: usize) -> Result<MmapMut> {
