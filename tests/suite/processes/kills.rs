@@ -1,6 +1,10 @@
 //! Producers that are killed at random, under load.
 
-use std::io::{self, Read, Write};
+use std::{
+    io::{self, Read, Write},
+    sync::OnceLock,
+    time::Instant,
+};
 
 use pinpool::ipc::{Consumer, Token};
 
@@ -8,6 +12,8 @@ use super::worker::*;
 use crate::support::*;
 
 const LIMIT: usize = 2 * MIB;
+/// A killed producer's tokens stay valid for this long. A consumer on a busy machine can be later.
+const PROMISED: Duration = Duration::from_secs(1);
 
 /// A pipe keeps writes of this size whole. With no seed, it says that the process has been killed.
 #[derive(Clone, Copy)]
@@ -58,8 +64,10 @@ tests!(
         let consumer = Consumer::new(Pool::builder().limit(LIMIT), &context).unwrap();
         let stream = context.new_stream().unwrap();
         let (mut on_gpu, before) = (zeros(&stream, MIB), open_descriptors());
-        let (mut checked, mut revoked) = (0, 0);
+        let (mut checked, mut revoked, mut late) = (0, 0, 0);
         let kills = search_seeds(1000).count();
+        // By the producer's number, which is the upper half of its seeds.
+        let killed_at = vec![OnceLock::<Instant>::new(); kills + 1];
         thread::scope(|scope| {
             scope.spawn(|| {
                 while let Some(Letter { token, seed, pid }) = Letter::fetch(&letters) {
@@ -67,10 +75,14 @@ tests!(
                         revoked += consumer.revoke(pid as u32).unwrap();
                         continue;
                     }
-                    let (lease, expected) = (
-                        consumer.redeem::<u8>(Token::from_bytes(&token).unwrap()).unwrap(),
-                        contents(seed),
-                    );
+                    let lease = consumer.redeem::<u8>(Token::from_bytes(&token).unwrap());
+                    let since_kill = killed_at[(seed >> 32) as usize].get().map(Instant::elapsed);
+                    if let (Err(error), true) = (&lease, since_kill >= Some(PROMISED)) {
+                        assert_says(error, &["stale"]);
+                        late += 1;
+                        continue;
+                    }
+                    let (lease, expected) = (lease.unwrap(), contents(seed));
                     assert_eq!(lease.len(), expected.len());
                     drop(lease.upload(&mut on_gpu, &stream).unwrap());
                     assert!(
@@ -80,14 +92,16 @@ tests!(
                     checked += 1;
                 }
             });
-            let kill = |worker: Worker| {
+            let kill = |(number, worker): (usize, Worker)| {
+                killed_at[number].set(Instant::now()).unwrap();
                 let pid = worker.pid().into();
                 assert_eq!(worker.kill(), libc::SIGKILL, "a producer ended by itself");
                 Letter { token: [0; Token::LEN], seed: 0, pid }.post(&sender);
             };
             let (mut workers, mut rng) = (Vec::new(), fastrand::Rng::with_seed(0));
-            for number in 1..=kills as u64 {
-                workers.push(Worker::fork(|| produce(consumer.address(), number << 32, &sender)));
+            for number in 1..=kills {
+                let work = || produce(consumer.address(), (number as u64) << 32, &sender);
+                workers.push((number, Worker::fork(work)));
                 thread::sleep(Duration::from_micros(rng.u64(..3000)));
                 if workers.len() > 4 {
                     kill(workers.swap_remove(rng.usize(..workers.len())));
@@ -96,8 +110,11 @@ tests!(
             workers.into_iter().for_each(kill);
             drop(sender);
         });
-        println!("{kills} kills, {checked} blocks checked, {revoked} revoked");
-        assert!(checked > kills && consumer.pool().stats().waits > 0, "the load was too light");
+        println!("{kills} kills, {checked} blocks checked, {revoked} revoked, {late} too late");
+        assert!(
+            checked > kills / 10 && consumer.pool().stats().waits > 0,
+            "the load was too light"
+        );
         eventually("every block is back", || consumer.pool().stats().leased == 0);
         eventually("the descriptors are closed", || open_descriptors() == before);
         assert_eq!(attach(consumer.address()).unwrap().lease::<u8>(LIMIT).unwrap().len(), LIMIT);

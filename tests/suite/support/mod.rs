@@ -83,9 +83,15 @@ pub fn another(stream: &CudaStream) -> Arc<CudaStream> {
     stream.context().new_stream().unwrap()
 }
 
+/// Drawing every byte would take most of the suite's time, so they repeat. The period is a prime,
+/// which no chunk, page or stride is a multiple of.
 pub fn random(seed: u64, len: usize) -> Vec<u8> {
-    let mut bytes = vec![0; len];
+    let mut bytes = vec![0; len.min(65_521)];
     fastrand::Rng::with_seed(seed).fill(&mut bytes);
+    bytes.reserve_exact(len - bytes.len());
+    while bytes.len() < len {
+        bytes.extend_from_within(..bytes.len().min(len - bytes.len()));
+    }
     bytes
 }
 
