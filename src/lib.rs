@@ -62,6 +62,6 @@ pub use pools::{
 #[cfg(feature = "__audit")]
 #[doc(hidden)]
 pub use {
-    base::stats::Audit,
+    base::{os::cores::assume_cores, stats::Audit},
     heap::bare::{BareBlock, BareHeap},
 };

@@ -2,6 +2,8 @@
 
 use std::{collections::BTreeSet, fs};
 
+use pinpool::assume_cores;
+
 use crate::{environment::in_fork, support::*};
 
 const LEN: usize = 24 * MIB;
@@ -27,7 +29,59 @@ fn upload(pool: &Pool, stream: &Arc<CudaStream>, seed: u64) {
     assert!(read(stream, &slice) == data);
 }
 
+fn download(pool: &Pool, stream: &Arc<CudaStream>, data: &[u8]) {
+    let mut back = vec![0; data.len()];
+    pool.download_slice(&on_device(stream, data), &mut back, stream).unwrap();
+    assert!(back == data, "{} bytes", data.len());
+}
+
 tests!(
+    #[needs(Driver)]
+    fn downloads_are_staged_from_four_cores_on_and_arrive_whole() {
+        let cores = [1, 3, 4, 16];
+        on_threads(cores.len(), |index| {
+            assume_cores(cores[index]);
+            let (pool, stream) = setup(64 * MIB);
+            for len in [2 * MIB, 2 * MIB + 7, 5 * MIB - 1, LEN + 4097] {
+                let leases = |stats: Stats| stats.cache_hits + stats.cache_misses;
+                let before = leases(pool.stats());
+                download(&pool, &stream, &random(len as u64, len));
+                assert_eq!(leases(pool.stats()) > before, cores[index] >= 4, "{len} bytes");
+            }
+            assert_eq!((pool.stats().leased, pool.stats().in_flight), (0, 0));
+        });
+    }
+
+    #[needs(Driver)]
+    fn many_workers_serve_several_streams_both_ways_at_once() {
+        let (pool, stream) = setup(128 * MIB);
+        on_threads(3, |index| {
+            assume_cores(16);
+            let (stream, seed) = (another(&stream), index as u64);
+            upload(&pool, &stream, seed);
+            download(&pool, &stream, &random(seed + 3, LEN));
+        });
+        assert_eq!((pool.stats().leased, pool.stats().in_flight), (0, 0));
+    }
+
+    #[needs(StandIn)]
+    fn a_download_that_fails_halfway_is_an_error_and_gives_its_leases_back() {
+        assume_cores(4);
+        let ((pool, stream), data) = (setup(64 * MIB), random(1, LEN));
+        let source = on_device(&stream, &data);
+        for copies_that_work in [0, 3, 12, 23] {
+            sim(&format!("fail cuMemcpyDtoHAsync_v2 1 {copies_that_work} 1"));
+            refused!(
+                pool.download_slice(&source, &mut vec![0; LEN], &stream),
+                Error::Driver { .. }
+            );
+            stream.synchronize().unwrap();
+            pool.trim().unwrap();
+            assert_eq!(pool.stats().reserved, 0);
+        }
+        download(&pool, &stream, &data);
+    }
+
     #[needs(StandIn)]
     fn workers_start_once_and_then_sleep_with_no_lease() {
         assert_eq!(workers().len(), 0);

@@ -13,11 +13,19 @@ pub(crate) struct Cores {
     mask: Option<CpuSet>,
 }
 
+thread_local!(static KNOWN: Cell<Option<Cores>> = const { Cell::new(None) });
+
+/// Makes this thread share out its work as if it had `count` cores, so that tests on a small machine
+/// take the routes of a large one.
+#[cfg(feature = "__audit")]
+pub fn assume_cores(count: usize) {
+    KNOWN.set(Some(Cores { count, ..Cores::of_this_thread() }));
+}
+
 impl Cores {
     /// A launcher may bind each rank to its own cores at any time, so the mask is read at every call.
     /// The count takes several files to find, and is kept for as long as the mask stays the same.
     pub(crate) fn of_this_thread() -> Cores {
-        thread_local!(static KNOWN: Cell<Option<Cores>> = const { Cell::new(None) });
         let now = Cores {
             count: 0,
             #[cfg(all(target_os = "linux", not(miri)))]

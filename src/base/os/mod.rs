@@ -4,7 +4,7 @@ pub(crate) mod backoff;
 #[cfg(not(pinpool_loom))]
 pub(crate) mod barrier;
 pub(crate) mod children;
-mod cores;
+pub(crate) mod cores;
 pub(crate) mod crew;
 #[cfg(feature = "safetensors")]
 pub(crate) mod durable;
