@@ -124,7 +124,8 @@ class _Packer:
         by_storage: dict[int, _storages.Group] = {}
         for tensor in pickler.tensors:
             by_storage.setdefault(tensor.untyped_storage()._cdata, []).append(tensor)
-        if not self.sender.is_pinned_after and any(each[0].is_shared() for each in by_storage.values()):
+        storages = (tensors[0].untyped_storage() for tensors in by_storage.values())
+        if not self.sender.is_pinned_after and any(storage.is_shared() for storage in storages):
             # The main process may have a dataset's shared tensor too, and write to it through a batch.
             leaves = (leaf for leaf in tree_leaves(samples) if isinstance(leaf, torch.Tensor))
             shared = (leaf for leaf in leaves if _storages.is_plain(leaf) and leaf.is_shared())
