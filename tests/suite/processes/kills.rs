@@ -2,7 +2,10 @@
 
 use std::{
     io::{self, Read, Write},
-    sync::OnceLock,
+    sync::{
+        OnceLock,
+        atomic::{AtomicUsize, Ordering::Relaxed},
+    },
     time::Instant,
 };
 
@@ -64,7 +67,7 @@ tests!(
         let consumer = Consumer::new(Pool::builder().limit(LIMIT), &context).unwrap();
         let stream = context.new_stream().unwrap();
         let (mut on_gpu, before) = (zeros(&stream, MIB), open_descriptors());
-        let (mut checked, mut revoked, mut late) = (0, 0, 0);
+        let (checked, mut revoked, mut late) = (AtomicUsize::new(0), 0, 0);
         let kills = search_seeds(1000).count();
         // By the producer's number, which is the upper half of its seeds.
         let killed_at = vec![OnceLock::<Instant>::new(); kills + 1];
@@ -89,7 +92,7 @@ tests!(
                         read(&stream, &on_gpu.slice(..expected.len())) == expected,
                         "block {seed} is wrong"
                     );
-                    checked += 1;
+                    checked.fetch_add(1, Relaxed);
                 }
             });
             let kill = |(number, worker): (usize, Worker)| {
@@ -102,6 +105,8 @@ tests!(
             for number in 1..=kills {
                 let work = || produce(consumer.address(), (number as u64) << 32, &sender);
                 workers.push((number, Worker::fork(work)));
+                // On a busy machine, the kills would otherwise outrun the blocks that they are to disturb.
+                eventually("a block is checked for each kill", || checked.load(Relaxed) > number);
                 thread::sleep(Duration::from_micros(rng.u64(..3000)));
                 if workers.len() > 4 {
                     kill(workers.swap_remove(rng.usize(..workers.len())));
@@ -110,11 +115,9 @@ tests!(
             workers.into_iter().for_each(kill);
             drop(sender);
         });
+        let checked = checked.into_inner();
         println!("{kills} kills, {checked} blocks checked, {revoked} revoked, {late} too late");
-        assert!(
-            checked > kills / 10 && consumer.pool().stats().waits > 0,
-            "the load was too light"
-        );
+        assert!(checked > kills && consumer.pool().stats().waits > 0, "the load was too light");
         eventually("every block is back", || consumer.pool().stats().leased == 0);
         eventually("the descriptors are closed", || open_descriptors() == before);
         assert_eq!(attach(consumer.address()).unwrap().lease::<u8>(LIMIT).unwrap().len(), LIMIT);
