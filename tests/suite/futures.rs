@@ -121,7 +121,11 @@ tests!(
                     tokio::task::yield_now().await;
                 }
                 assert!(!tasks.iter().any(|task| task.is_finished()));
-                assert!(!cfg!(target_os = "linux") || threads_named("pinpool-watcher") <= 1);
+                // The standby has the watcher's name until it first runs. A second watcher would
+                // stay for as long as the gate is shut.
+                eventually("one thread watches them all", || {
+                    !cfg!(target_os = "linux") || threads_named("pinpool-watcher") <= 1
+                });
                 gate.open();
                 for task in tasks {
                     task.await.unwrap().unwrap();
