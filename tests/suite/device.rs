@@ -121,6 +121,18 @@ tests!(
     }
 
     #[needs(Driver)]
+    fn a_hundred_streams_keep_their_own_blocks_though_the_first_lease_was_small() {
+        let (device, first) = setup_device(GIB);
+        let _small = device.lease::<u8>(4 * KIB, &first).unwrap();
+        let streams = Vec::from_iter((0..100).map(|_| another(&first)));
+        let misses_after_a_round = || {
+            streams.iter().for_each(|stream| drop(device.lease::<u8>(64 * KIB, stream).unwrap()));
+            device.stats().cache_misses
+        };
+        assert_eq!(misses_after_a_round(), misses_after_a_round());
+    }
+
+    #[needs(Driver)]
     fn memory_stays_in_the_pool_across_syncs_and_the_default_pool_is_untouched() {
         let real = |context: &CudaContext| (!on_stand_in()).then(|| default_pool(context));
         let context = context();
@@ -195,7 +207,10 @@ tests!(
         drop(device.lease::<u8>(64 * MIB, &stream).unwrap());
         let error = refused!(device.lease::<u8>(1 << 40, &stream), Error::OutOfMemory { .. });
         assert_says(&error, &["device memory", "1099511627776"]);
-        assert_eq!((held.to_vec(&stream).unwrap(), device.stats().reserved), (vec![1, 2], 2 * MIB));
+        assert_eq!(
+            (held.to_vec(&stream).unwrap(), device.stats().reserved),
+            (vec![1, 2], 32 * MIB)
+        );
     }
 
     #[needs(StandIn)]

@@ -29,7 +29,7 @@ use crate::heap::carve::Layout;
 const PINNING: &str = "pinning host memory";
 
 /// The first chunks of a large pool: 13 ms to pin, and room for hundreds of typical leases.
-pub(super) const MAX_FIRST_STEP: usize = 32 * MIB;
+pub(crate) const MAX_FIRST_STEP: usize = 32 * MIB;
 
 /// The kind of memory in a [`Pool`](crate::Pool). All the pinned kinds copy at the same speed.
 ///

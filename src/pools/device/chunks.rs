@@ -9,7 +9,10 @@ use crate::cuda::{
     driver::{Scope, memory::MemoryPool, stream},
     order::{Fence, Recorder},
 };
-use crate::heap::source::Chunks;
+use crate::heap::{
+    carve::{Layout, least_step},
+    source::{Chunks, MAX_FIRST_STEP},
+};
 
 /// The fences that the next user of each free range must wait for. The key is the range's start,
 /// and the value has its end. They are kept apart from the runs, which can then split and merge
@@ -52,6 +55,11 @@ pub(super) struct DeviceChunks {
 }
 
 impl Chunks for DeviceChunks {
+    /// It has no small start. Streams would take a small pool's blocks from each other, and never grow it.
+    fn layout(&self, limit: usize) -> Layout {
+        Layout::Chunks { step: least_step(limit, MAX_FIRST_STEP), small_request: 0 }
+    }
+
     fn capacity(&self) -> usize {
         crate::cuda::driver::memory::device_total(&self.recorder.context).unwrap_or(0)
     }
