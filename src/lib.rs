@@ -50,6 +50,7 @@ pub use jobs::{
     loader::{Batch, Draft, Loader, LoaderBuilder, Parts},
     packing::{Packer, Part},
     paged::{Page, PageGuard, PagedCache, Transfer},
+    staging::RawCopy,
 };
 pub use pools::{
     device::{

@@ -1,7 +1,7 @@
 //! Streams and device memory from the bare driver, as another library's would be.
 
 use pinpool::{
-    DeviceSpan, borrow_stream,
+    DeviceSpan, RawCopy, assume_cores, borrow_stream,
     checkpoint::{self, Checkpoint, Dtype, Tensor},
     cudarc::driver::{DeviceSlice, result},
 };
@@ -75,6 +75,46 @@ tests!(
     }
 
     #[needs(Driver)]
+    fn a_raw_copy_is_staged_only_where_that_gains_and_follows_its_stream_from_any_memory() {
+        assume_cores(16);
+        let (pool, ours) = setup(64 * MIB);
+        let (mut theirs, mut data) = (Theirs::new(ours.context()), random(1, 20 * MIB + 3));
+        let (mut span, mut back) = (theirs.allocate(data.len()), vec![0; data.len()]);
+        let (on_device, stream) = (span.device_ptr(&theirs.stream).0, theirs.handle);
+        let copy = |host: &mut [u8], is_upload| {
+            let (bytes, host) = (host.len(), host.as_mut_ptr().cast());
+            RawCopy { host, on_device, bytes, stream, is_upload }
+        };
+        // SAFETY: each copy is of the span and of a buffer that outlives it, on the span's stream.
+        let (gains, run) = unsafe {
+            (
+                |copy: RawCopy| copy.is_worth_staging(&pool, ours.context()),
+                |copy: RawCopy| copy.run(&pool, ours.context()),
+            )
+        };
+        assert!(gains(copy(&mut data, true)) && gains(copy(&mut back, false)));
+        run(copy(&mut data, true)).and_then(|()| run(copy(&mut back, false))).unwrap();
+        assert!(back == data && !gains(copy(&mut data[..MIB], true)));
+
+        // The stream has yet to fill this pinned source, so reading it early would give old bytes.
+        let mut pinned = filled(&pool, 0, 4 * MIB);
+        let from_pinned = copy(&mut pinned, true);
+        assert!(!gains(from_pinned));
+        let filling = pinned.download(&span, &theirs.stream).unwrap();
+        filled(&pool, 9, 4 * MIB).upload(&mut span, &theirs.stream).unwrap();
+        run(from_pinned).unwrap();
+        assert!(theirs.read(&span) == data);
+        drop(filling);
+
+        begin_capture(&theirs.stream);
+        assert!(!gains(copy(&mut data, true)));
+        assert!(matches!(run(copy(&mut data, true)), Err(Error::Capturing { .. })));
+        end_capture(&theirs.stream);
+        let _all = pool.lease::<u8>(64 * MIB).unwrap();
+        assert!(!gains(copy(&mut data, true)));
+    }
+
+    #[needs(Driver)]
     fn a_checkpoint_is_saved_from_and_loaded_into_bare_memory_on_a_bare_stream() {
         let (pool, ours) = setup(8 * MIB);
         let (mut theirs, folder) = (Theirs::new(ours.context()), tempfile::tempdir().unwrap());
@@ -93,7 +133,8 @@ tests!(
             asked.push(name.to_owned());
             Ok(theirs.allocate(len))
         };
-        let loaded = Checkpoint::open(&path).unwrap().load_into(allocate, &pool, &stream, |_| ());
+        let loaded =
+            Checkpoint::open(&path).unwrap().load_into(allocate, &pool, &stream, |_| Ok(()));
         let loaded = loaded.unwrap();
         assert_eq!(asked, ["bias", "weight"]);
         assert!(values.iter().all(|(name, bytes)| theirs.read(&loaded[*name].data) == *bytes));

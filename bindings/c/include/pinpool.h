@@ -140,6 +140,25 @@ enum PinpoolStatus pinpool_note_use(const void *pointer,
 // Freeing it again is an error, until another allocation has been given that address.
 enum PinpoolStatus pinpool_free(void *block);
 
+// Copies ordinary memory to memory of `device`, several times faster than `cudaMemcpy` does. The copy
+// follows all that is queued on `stream`, and has ended when this returns. Threads pass the bytes
+// through a few blocks of a host pool, so any size fits. It never waits for room: a short copy, or one
+// that finds the pool full, goes straight to the driver. A capturing stream is refused.
+enum PinpoolStatus pinpool_upload(const struct PinpoolPool *pool,
+                                  void *to,
+                                  const void *from,
+                                  size_t bytes,
+                                  int device,
+                                  void *stream);
+
+// Copies memory of `device` to ordinary memory, as `pinpool_upload` does the other way.
+enum PinpoolStatus pinpool_download(const struct PinpoolPool *pool,
+                                    void *to,
+                                    const void *from,
+                                    size_t bytes,
+                                    int device,
+                                    void *stream);
+
 // Gives wholly free chunks back to the driver, until at most `keep` bytes are reserved. That can
 // wait for all work on the GPU.
 enum PinpoolStatus pinpool_trim(const struct PinpoolPool *pool, size_t keep);

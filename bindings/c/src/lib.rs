@@ -15,7 +15,7 @@ use std::{
     time::Duration,
 };
 
-use pinpool::{DevicePool, Pool, RawBlocks};
+use pinpool::{DevicePool, Pool, RawBlocks, RawCopy};
 use settings::{PinpoolSettings, PinpoolStats};
 use status::{Failure, PinpoolStatus, invalid, report};
 
@@ -180,6 +180,54 @@ pub unsafe extern "C" fn pinpool_note_use(
 pub unsafe extern "C" fn pinpool_free(block: *mut c_void) -> PinpoolStatus {
     // SAFETY: the caller owns the block, and has noted its uses.
     report(|| Ok(unsafe { RawBlocks::global().free(block.addr()) }?))
+}
+
+fn for_staging(pool: Option<&PinpoolPool>) -> Result<&Pool, Failure> {
+    match &given(pool, "pool")?.0 {
+        Kind::Host(pool) => Ok(pool),
+        Kind::Device(_) => Err(invalid("this is a device pool; a copy goes through a host pool")),
+    }
+}
+
+/// Copies ordinary memory to memory of `device`, several times faster than `cudaMemcpy` does. The copy
+/// follows all that is queued on `stream`, and has ended when this returns. Threads pass the bytes
+/// through a few blocks of a host pool, so any size fits. It never waits for room: a short copy, or one
+/// that finds the pool full, goes straight to the driver. A capturing stream is refused.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn pinpool_upload(
+    pool: Option<&PinpoolPool>,
+    to: *mut c_void,
+    from: *const c_void,
+    bytes: usize,
+    device: c_int,
+    stream: *mut c_void,
+) -> PinpoolStatus {
+    let (host, on_device, stream) = (from.cast_mut(), to.addr() as u64, stream.cast());
+    report(|| {
+        let context = RawBlocks::global().context(ordinal(device)?)?;
+        let copy = RawCopy { host, on_device, bytes, stream, is_upload: true };
+        // SAFETY: the caller gives both sides, and a stream of that device.
+        Ok(unsafe { copy.run(for_staging(pool)?, &context) }?)
+    })
+}
+
+/// Copies memory of `device` to ordinary memory, as `pinpool_upload` does the other way.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn pinpool_download(
+    pool: Option<&PinpoolPool>,
+    to: *mut c_void,
+    from: *const c_void,
+    bytes: usize,
+    device: c_int,
+    stream: *mut c_void,
+) -> PinpoolStatus {
+    let (host, on_device, stream) = (to, from.addr() as u64, stream.cast());
+    report(|| {
+        let context = RawBlocks::global().context(ordinal(device)?)?;
+        let copy = RawCopy { host, on_device, bytes, stream, is_upload: false };
+        // SAFETY: the caller gives both sides, and a stream of that device.
+        Ok(unsafe { copy.run(for_staging(pool)?, &context) }?)
+    })
 }
 
 /// Gives wholly free chunks back to the driver, until at most `keep` bytes are reserved. That can

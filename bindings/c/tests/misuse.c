@@ -6,9 +6,11 @@
 
 #define REFUSED(call, status, words) TRY((call) != PINPOOL_STATUS_##status || !strstr(pinpool_last_error(), words))
 
+static char sent[(9 << 20) + 5], back[sizeof sent];
+
 int main(void) {
   PinpoolSettings settings;
-  PinpoolPool *host, *device, *none;
+  PinpoolPool *host, *device, *roomy, *none;
   PinpoolStats stats;
   void *block, *other, *stream;
 
@@ -37,6 +39,19 @@ int main(void) {
   REFUSED(pinpool_alloc_device(device, SIZE_MAX, stream, 0, &block), OUT_OF_MEMORY, "1048576");
   REFUSED(pinpool_stats(host, NULL), INVALID, "null");
   REFUSED(pinpool_destroy(NULL), INVALID, "null");
+
+  /* A copy that is longer than the pool's limit arrives whole, and one with a wrong side is refused. */
+  TRY(pinpool_create_device(0, NULL, &roomy) || pinpool_alloc_device(roomy, sizeof sent, stream, 0, &block));
+  for (size_t at = 0; at < sizeof sent; at++) sent[at] = (char)(at % 251);
+  TRY(pinpool_upload(host, block, sent, sizeof sent, 0, stream));
+  TRY(pinpool_download(host, back, block, sizeof back, 0, NULL) || memcmp(sent, back, sizeof sent));
+  TRY(pinpool_upload(host, NULL, NULL, 0, 0, stream));
+  REFUSED(pinpool_upload(device, block, sent, 1, 0, stream), INVALID, "device pool");
+  REFUSED(pinpool_upload(host, sent, block, 1, 0, stream), INVALID, "the host has no");
+  REFUSED(pinpool_upload(host, block, NULL, 1, 0, stream), INVALID, "the host has no");
+  REFUSED(pinpool_download(host, back, sent, 1, 0, stream), INVALID, "not a GPU's");
+  REFUSED(pinpool_download(host, back, block, 1, 99, stream), NO_GPU, "99");
+  TRY(pinpool_free(block) || pinpool_destroy(roomy) || pinpool_trim(host, 0));
 
   TRY(pinpool_alloc_host(host, 1 << 20, PINPOOL_NO_WAIT, &block));
   REFUSED(pinpool_alloc_host(host, 1, PINPOOL_NO_WAIT, &other), OUT_OF_MEMORY, "full");

@@ -159,6 +159,17 @@ pub(crate) fn populate(_range: Range<usize>, _for_writing: bool) -> bool {
     }
 }
 
+/// Asks that the huge pages which lie wholly in `range` be made as such. It is only a hint.
+pub(crate) fn prefer_huge_pages(_range: Range<usize>) {
+    #[cfg(target_os = "linux")]
+    {
+        let start = _range.start.next_multiple_of(HUGE_PAGE);
+        let len = _range.end.saturating_sub(start) / HUGE_PAGE * HUGE_PAGE;
+        // SAFETY: this advice changes no byte and no address, and a bad range is only an error.
+        unsafe { libc::madvise(start as *mut _, len, libc::MADV_HUGEPAGE) };
+    }
+}
+
 /// Puts `range` of a shared mapping on huge pages, which few systems do for shared memory unless
 /// they are asked this way. It is only a hint, which kernels before 6.1 ignore.
 pub(crate) fn collapse(_range: Range<usize>) {

@@ -45,7 +45,7 @@ pub struct Loan<T> {
 }
 
 /// What the closure given to `lend` or to a loader returns, so that `?` works on any error.
-pub type WorkResult = std::result::Result<(), Box<dyn std::error::Error + Send + Sync>>;
+pub type WorkResult<T = ()> = std::result::Result<T, Box<dyn std::error::Error + Send + Sync>>;
 
 /// The device side of a copy, which fixes its direction.
 pub(crate) trait DeviceSide<'a, B: HostBuffer> {

@@ -8,8 +8,9 @@ use cudarc::driver::{CudaContext, CudaStream, DevicePtr, DevicePtrMut};
 use crate::base::error::{Error, Result};
 use crate::cuda::{
     driver::{
-        Event, Scope,
+        Event, MemoryKind, Scope,
         copy::{self, Direction, Rows},
+        pointer_info,
     },
     order::{Reads, Submission},
 };
@@ -40,6 +41,28 @@ pub(crate) fn download<T: Pod>(
         Rows::one(dst.as_mut_ptr().expose_provenance(), submission.read(src)?, size_of_val(dst));
     // SAFETY: as for `upload`, and any bytes are a valid `Pod`.
     unsafe { submission.copy_and_wait(Direction::Down, rows) }
+}
+
+/// Whether the driver knows nothing of this address, as of ordinary memory.
+pub(crate) fn is_pageable(address: usize, context: &CudaContext) -> Result<bool> {
+    Ok(pointer_info(context, address as *const u8)?.kind == MemoryKind::Pageable)
+}
+
+/// Refuses the bare addresses of a copy that cannot be right, such as two that were swapped.
+pub(crate) fn check_sides(
+    host: usize,
+    device: u64,
+    bytes: usize,
+    context: &CudaContext,
+) -> Result<()> {
+    let is_on_device = pointer_info(context, host as *const u8)?.kind == MemoryKind::Device;
+    if host == 0 || is_on_device || bytes > isize::MAX as usize {
+        return Err(Error::invalid(format!("the host has no {bytes} bytes at {host:#x}")));
+    }
+    if is_pageable(device as usize, context)? {
+        return Err(Error::invalid(format!("{device:#x} is not a GPU's memory")));
+    }
+    Ok(())
 }
 
 pub(crate) fn fill<T>(

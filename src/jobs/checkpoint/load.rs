@@ -18,7 +18,8 @@ use super::{
     shard::{FEW_FILES, Shard},
 };
 use crate::base::error::{Error, Result};
-use crate::jobs::staging::Named;
+use crate::cuda::flight::WorkResult;
+use crate::jobs::staging::{self, Named};
 use crate::pools::{
     device::{self, DeviceLease, DevicePool},
     host::Pool,
@@ -211,7 +212,7 @@ impl Checkpoint {
         stream: &Arc<CudaStream>,
         progress: impl FnMut(usize),
     ) -> Result<BTreeMap<String, Tensor>> {
-        self.load_into(|_, len| device.lease(len, stream), pool, stream, progress)
+        self.upload(|_, len| device.lease(len, stream), pool, stream, never_stops(progress))
     }
 
     /// As [`load`](Self::load), into `CudaSlice`s of `stream`, for libraries such as candle that must
@@ -222,25 +223,82 @@ impl Checkpoint {
         stream: &Arc<CudaStream>,
         progress: impl FnMut(usize),
     ) -> Result<BTreeMap<String, Tensor<CudaSlice<u8>>>> {
-        self.load_into(|_, len| device::allocate_bytes(len, stream), pool, stream, progress)
+        self.upload(
+            |_, len| device::allocate_bytes(len, stream),
+            pool,
+            stream,
+            never_stops(progress),
+        )
     }
 
     /// As [`load`](Self::load), into the buffers that `allocate` gives for each name and length in bytes,
     /// such as [`DeviceSpan`](crate::DeviceSpan)s of another library's tensors. It is called on this
-    /// thread when a tensor's turn is near, while earlier ones are being read.
+    /// thread when a tensor's turn is near, while earlier ones are being read. An error from it or
+    /// from `progress` stops the load, and comes back as [`Error::Work`].
     pub fn load_into<D: DevicePtrMut<u8>>(
         &self,
-        mut allocate: impl FnMut(&str, usize) -> Result<D>,
+        mut allocate: impl FnMut(&str, usize) -> WorkResult<D>,
         pool: &Pool,
         stream: &Arc<CudaStream>,
-        mut progress: impl FnMut(usize),
+        progress: impl FnMut(usize) -> WorkResult,
+    ) -> Result<BTreeMap<String, Tensor<D>>> {
+        self.upload(|name, len| allocate(name, len).map_err(from_caller), pool, stream, progress)
+    }
+
+    /// As [`load_into`](Self::load_into), for buffers in ordinary memory, which several threads fill. It
+    /// needs no GPU.
+    ///
+    /// ```no_run
+    /// let model = pinpool::checkpoint::Checkpoint::open("model.safetensors")?;
+    /// let tensors = model.load_on_host(|_, len| Ok(vec![0; len]), |_| Ok(()))?;
+    /// # Ok::<(), pinpool::Error>(())
+    /// ```
+    ///
+    /// # Errors
+    ///
+    /// Also [`Error::Invalid`] after [`open_direct`](Self::open_direct), whose reads need whole pages.
+    pub fn load_on_host<B: AsMut<[u8]>>(
+        &self,
+        mut allocate: impl FnMut(&str, usize) -> WorkResult<B>,
+        progress: impl FnMut(usize) -> WorkResult,
+    ) -> Result<BTreeMap<String, Tensor<B>>> {
+        if self.shards.iter().any(|shard| shard.is_direct) {
+            return Err(Error::invalid("ordinary memory takes no direct reads; use `open`"));
+        }
+        let allocate = |name: &str, len| allocate(name, len).map_err(from_caller);
+        self.fill(allocate, progress, |ranges, total, read| staging::read_each(ranges, total, read))
+    }
+
+    fn upload<D: DevicePtrMut<u8>>(
+        &self,
+        allocate: impl FnMut(&str, usize) -> Result<D>,
+        pool: &Pool,
+        stream: &Arc<CudaStream>,
+        progress: impl FnMut(usize) -> WorkResult,
+    ) -> Result<BTreeMap<String, Tensor<D>>> {
+        self.fill(allocate, progress, |ranges, total, read| {
+            pool.upload_each(ranges, total, stream, read)
+        })
+    }
+
+    /// Has `read` fill a buffer for each tensor, in the order of the files. It gets the ranges and their
+    /// total length, and reports each piece that it has read.
+    fn fill<D>(
+        &self,
+        mut allocate: impl FnMut(&str, usize) -> Result<D>,
+        mut progress: impl FnMut(usize) -> WorkResult,
+        mut read: impl for<'a> FnMut(
+            &mut dyn Iterator<Item = Result<(Named<'a>, Range<u64>, &'a mut D)>>,
+            usize,
+            &mut dyn FnMut(usize) -> Result<()>,
+        ) -> Result<()>,
     ) -> Result<BTreeMap<String, Tensor<D>>> {
         let mut buffers = Vec::from_iter(self.tensors.iter().map(|_| None));
         let places = self.tensors.iter().map(|(name, tensor)| (&tensor.data, name));
         let mut turns = Vec::from_iter(
             places.zip(&mut buffers).map(|((place, name), buffer)| (place, (name, buffer))),
         );
-        turns.sort_unstable_by_key(|(place, _)| (place.file, place.bytes.start));
+        turns.sort_unstable_by_key(|(place, _)| (place.file, place.bytes.start, place.bytes.end));
         let (groups, mut done) = (self.groups(), 0);
         for turns in turns.chunk_by_mut(|(a, _), (b, _)| groups[a.file] == groups[b.file]) {
             let mut files = BTreeMap::new();
@@ -249,14 +307,14 @@ impl Checkpoint {
                 files.insert(position, self.shards[position].file()?);
             }
             let total = turns.iter().map(|(place, _)| place.len()).sum();
-            let ranges = turns.iter_mut().map(|(place, (name, buffer))| {
+            let mut ranges = turns.iter_mut().map(|(place, (name, buffer))| {
                 let path = Some(&*self.shards[place.file].path);
                 let file = Named { file: &files[&place.file], path };
                 Ok((file, place.bytes.clone(), buffer.insert(allocate(name, place.len())?)))
             });
-            pool.upload_each(ranges, total, stream, |bytes| {
+            read(&mut ranges, total, &mut |bytes| {
                 done += bytes;
-                progress(done);
+                progress(done).map_err(from_caller)
             })?;
             files.iter().try_for_each(|(&position, file)| self.shards[position].check(file))?;
         }
@@ -276,6 +334,17 @@ impl Checkpoint {
             closed / FEW_FILES
         };
         self.shards.iter().map(group).collect()
+    }
+}
+
+fn from_caller(cause: Box<dyn std::error::Error + Send + Sync>) -> Error {
+    Error::Work { cause }
+}
+
+fn never_stops(mut progress: impl FnMut(usize)) -> impl FnMut(usize) -> WorkResult {
+    move |done| {
+        progress(done);
+        Ok(())
     }
 }
 

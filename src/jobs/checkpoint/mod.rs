@@ -35,8 +35,9 @@ use std::{
 };
 
 pub use load::{Checkpoint, Tensor};
+pub use replace::Replacement;
 pub use safetensors::Dtype;
-pub use save::save;
+pub use save::{header, save, snapshot};
 
 use crate::base::error::Error;
 

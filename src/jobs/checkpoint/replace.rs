@@ -7,37 +7,123 @@
 use std::{
     fs::{self, File, TryLockError},
     io,
-    path::Path,
+    ops::Range,
+    path::{self, Path, PathBuf},
+    sync::Arc,
     time::Duration,
 };
 
+use cudarc::driver::{CudaStream, DevicePtr};
 use tempfile::{NamedTempFile, TempPath};
 
 use super::shard::open_regular;
-use crate::base::os::durable;
+use crate::base::{
+    error::{Error, Result},
+    os::durable,
+    sizes::MIB,
+};
+use crate::jobs::staging::Named;
+use crate::pools::host::Pool;
 
 const HIDDEN_PREFIX: &str = ".pinpool-save-";
 /// Another machine's lock may not be visible, so its file counts as abandoned only after this long
 /// without a write. That is far longer than a sync takes, or than clocks differ.
 const ABANDONED_AFTER: Duration = Duration::from_secs(60 * 60);
 
-pub(super) struct Replacement<'a> {
-    pub(super) file: File,
+/// Writing back to the disk starts after each step of this size, so the final sync has little left
+/// to do. A step is large enough for the file system to keep the file contiguous.
+const WRITE_BACK_STEP: usize = 16 * MIB;
+
+/// A new file that takes the place of a path when it is committed, with all the promises of
+/// [`save`](super::save). If it is dropped instead, the path stays as it was. It can be in any format.
+///
+/// ```
+/// # let folder = tempfile::tempdir().unwrap();
+/// # let path = folder.path().join("step.txt");
+/// let mut file = pinpool::checkpoint::Replacement::new(&path)?;
+/// file.write(b"1200")?;
+/// file.commit()?;
+/// # Ok::<(), pinpool::Error>(())
+/// ```
+#[derive(Debug)]
+pub struct Replacement {
+    file: File,
+    len: u64,
     /// The file's name, if it has one. Dropping this removes it.
     hidden: Option<TempPath>,
-    path: &'a Path,
-    folder: &'a Path,
+    /// As it was given, for errors, and as it holds if the working directory changes.
+    given: PathBuf,
+    path: PathBuf,
 }
 
-impl<'a> Replacement<'a> {
+fn cannot_save(path: &Path, cause: io::Error) -> Error {
+    Error::Checkpoint { action: "save", path: path.into(), cause }
+}
+
+fn folder_of(path: &Path) -> &Path {
+    path.parent().unwrap_or(path)
+}
+
+impl Replacement {
     /// An empty file in the folder of `path`, with the permissions that `path` has or would get.
-    pub(super) fn new(path: &'a Path) -> io::Result<Replacement<'a>> {
+    ///
+    /// # Errors
+    ///
+    /// [`Error::Checkpoint`] if no file can be made there, or if `path` is not a regular file.
+    pub fn new(path: impl AsRef<Path>) -> Result<Replacement> {
+        Replacement::create(path.as_ref()).map_err(|cause| cannot_save(path.as_ref(), cause))
+    }
+
+    /// Adds bytes at the end. A full disk is [`Error::File`], and adds nothing.
+    pub fn write(&mut self, bytes: &[u8]) -> Result<()> {
+        let mut end = self.len;
+        for step in bytes.chunks(WRITE_BACK_STEP) {
+            self.named().write_plainly(end, step)?;
+            self.write_back(end..end + step.len() as u64);
+            end += step.len() as u64;
+        }
+        self.len = end;
+        Ok(())
+    }
+
+    /// Adds device buffers at the end, through `pool`, as [`Pool::download_file`] does. A failure adds nothing.
+    pub fn download<D: DevicePtr<u8>>(
+        &mut self,
+        buffers: &[&D],
+        pool: &Pool,
+        stream: &Arc<CudaStream>,
+    ) -> Result<()> {
+        pool.download_each(buffers, self.named(), self.len, stream, |range| {
+            self.write_back(range)
+        })?;
+        self.len += buffers.iter().map(|buffer| buffer.len() as u64).sum::<u64>();
+        Ok(())
+    }
+
+    /// Syncs the file, puts it in its place, and syncs the folder.
+    pub fn commit(mut self) -> Result<()> {
+        self.put_in_place().map_err(|cause| cannot_save(&self.given, cause))
+    }
+
+    fn named(&self) -> Named<'_> {
+        Named { file: &self.file, path: Some(&self.given) }
+    }
+
+    fn write_back(&self, written: Range<u64>) {
+        let [start, end] = [written.start, written.end].map(|at| at - at % WRITE_BACK_STEP as u64);
+        if start < end {
+            durable::start_write_back(&self.file, start..end);
+        }
+    }
+
+    fn create(given: &Path) -> io::Result<Replacement> {
+        let path = path::absolute(given)?;
         let old = path.metadata().ok();
         if old.as_ref().is_some_and(|old| !old.is_file()) {
             let problem = "it exists, and is not a regular file";
             return Err(io::Error::new(io::ErrorKind::InvalidInput, problem));
         }
-        let folder = path.parent().filter(|folder| *folder != "").unwrap_or(Path::new("."));
+        let folder = folder_of(&path);
         let unnamed = durable::create_unnamed(folder);
         // Only a save that needs a hidden name can leave one, so the others need not list the folder.
         if unnamed.is_none() || path.symlink_metadata().is_ok() {
@@ -51,11 +137,14 @@ impl<'a> Replacement<'a> {
             }
         };
         old.map_or(Ok(()), |old| file.set_permissions(old.permissions()))?;
-        Ok(Replacement { file, hidden, path, folder })
+        Ok(Replacement { file, len: 0, hidden, given: given.into(), path })
     }
 
-    /// Syncs the file, puts it in its place, and syncs the folder.
-    pub(super) fn commit(mut self) -> io::Result<()> {
+    fn put_in_place(&mut self) -> io::Result<()> {
+        // A write that failed may have left some of its bytes.
+        if self.file.metadata()?.len() > self.len {
+            self.file.set_len(self.len)?;
+        }
         self.file.sync_all()?;
         match self.hidden.take() {
             Some(name) => self.rename(name)?,
@@ -65,15 +154,17 @@ impl<'a> Replacement<'a> {
                 self.file.sync_all()?;
             }
         }
-        durable::sync_folder(self.folder)
+        durable::sync_folder(folder_of(&self.path))
     }
 
     fn link(&self) -> io::Result<()> {
-        match durable::link(&self.file, self.path) {
+        match durable::link(&self.file, &self.path) {
             // A link cannot replace a file. Only a rename can.
             Err(error) if error.kind() == io::ErrorKind::AlreadyExists => {
                 _ = self.file.try_lock();
-                let name = with_hidden_name(self.folder, |name| durable::link(&self.file, name))?;
+                let name = with_hidden_name(folder_of(&self.path), |name| {
+                    durable::link(&self.file, name)
+                })?;
                 self.rename(name.into_temp_path())
             }
             result => result,
@@ -81,7 +172,7 @@ impl<'a> Replacement<'a> {
     }
 
     fn rename(&self, name: TempPath) -> io::Result<()> {
-        name.persist(self.path)?;
+        name.persist(&self.path)?;
         // Closing the file would not release the lock if a forked child had the descriptor too.
         _ = self.file.unlock();
         Ok(())

@@ -3,8 +3,6 @@
 use std::{
     cmp::Reverse,
     collections::{BTreeMap, BTreeSet, HashMap},
-    io::Write,
-    ops::Range,
     path::Path,
     sync::Arc,
 };
@@ -18,17 +16,9 @@ use super::{
     header::{LONGEST_HEADER, METADATA_KEY, MOST_AXES, MOST_METADATA, bytes_of},
     replace::Replacement,
 };
-use crate::base::{
-    error::{Error, Result},
-    os::durable,
-    sizes::MIB,
-};
-use crate::jobs::staging::Named;
-use crate::pools::host::Pool;
-
-/// Writing back to the disk starts after each step of this size, so the final sync has little left
-/// to do. A step is large enough for the file system to keep the file contiguous.
-const WRITE_BACK_STEP: u64 = 16 * MIB as u64;
+use crate::base::error::{Error, Result};
+use crate::cuda::flight::InFlight;
+use crate::pools::host::{Lease, Pool};
 
 /// Writes named tensors to one safetensors file, through `pool`. The same tensors and metadata always
 /// give the same bytes.
@@ -52,37 +42,76 @@ pub fn save<'a, D: DevicePtr<u8> + 'a>(
     pool: &Pool,
     stream: &Arc<CudaStream>,
 ) -> Result<()> {
-    let mut tensors = Vec::from_iter(
-        tensors.into_iter().map(|(name, tensor)| (name.as_ref().to_owned(), tensor)),
-    );
-    // The reference library's order. With the widest types first, every tensor is aligned for its own.
-    tensors.sort_by(|(a, first), (b, second)| {
-        (Reverse(first.dtype), a).cmp(&(Reverse(second.dtype), b))
-    });
-    let (path, header) = (path.as_ref(), header(&tensors, metadata)?);
-    let failed = |cause| Error::Checkpoint { action: "save", path: path.into(), cause };
-
-    let mut new = Replacement::new(path).map_err(failed)?;
-    new.file.write_all(&header).map_err(failed)?;
-    let buffers = Vec::from_iter(tensors.iter().map(|(_, tensor)| &tensor.data));
-    let write_back = |written: Range<u64>| {
-        let [start, end] = [written.start, written.end].map(|at| at - at % WRITE_BACK_STEP);
-        if start < end {
-            durable::start_write_back(&new.file, start..end);
-        }
-    };
-    let file = Named { file: &new.file, path: Some(path) };
-    pool.download_each(&buffers, file, header.len() as u64, stream, write_back)?;
-    new.commit().map_err(failed)
+    let (header, buffers) = lay_out(tensors, metadata)?;
+    let mut new = Replacement::new(path)?;
+    new.write(&header)?;
+    new.download(&buffers, pool, stream)?;
+    new.commit()
 }
 
-/// All that comes before the first tensor.
-fn header<D: DevicePtr<u8>>(
-    tensors: &[(String, &Tensor<D>)],
+/// Starts copying the file that [`save`] would write into one lease, and does not wait. It has the tensors
+/// as they are at this point of `stream`, so later work may change them. Any thread can then write it.
+///
+/// ```no_run
+/// # let ctx = pinpool::context(0)?;
+/// # let (pool, stream) = (pinpool::Pool::new(&ctx)?, ctx.new_stream()?);
+/// # let tensors = std::collections::BTreeMap::<String, pinpool::checkpoint::Tensor>::new();
+/// use pinpool::checkpoint::{self, Replacement};
+///
+/// let snapshot = checkpoint::snapshot(&tensors, None, &pool, &stream)?;
+/// let saving = std::thread::spawn(move || {
+///     let mut file = Replacement::new("step-1200.safetensors")?;
+///     file.write(&snapshot.wait()?)?;
+///     file.commit()
+/// });
+/// // Training goes on here.
+/// saving.join().unwrap()?;
+/// # Ok::<(), pinpool::Error>(())
+/// ```
+///
+/// # Errors
+///
+/// [`Error::Invalid`] as for `save`, and those of [`Pool::lease`].
+pub fn snapshot<'a, D: DevicePtr<u8> + 'a>(
+    tensors: impl IntoIterator<Item = (impl AsRef<str>, &'a Tensor<D>)>,
     metadata: Option<&HashMap<String, String>>,
-) -> Result<Vec<u8>> {
+    pool: &Pool,
+    stream: &Arc<CudaStream>,
+) -> Result<InFlight<Lease<u8>>> {
+    let (header, buffers) = lay_out(tensors, metadata)?;
+    pool.download_joined(&header, &buffers, stream)
+}
+
+/// The header, and the tensors' data in the order that follows it.
+fn lay_out<'a, D: DevicePtr<u8> + 'a>(
+    tensors: impl IntoIterator<Item = (impl AsRef<str>, &'a Tensor<D>)>,
+    metadata: Option<&HashMap<String, String>>,
+) -> Result<(Vec<u8>, Vec<&'a D>)> {
+    let tensors = Vec::from_iter(tensors);
+    let sized = tensors.iter().map(|(name, Tensor { dtype, shape, data })| {
+        (name.as_ref(), Tensor { dtype: *dtype, shape: shape.clone(), data: data.len() })
+    });
+    let (header, order) = header(sized, metadata)?;
+    Ok((header, Vec::from_iter(order.into_iter().map(|position| &tensors[position].1.data))))
+}
+
+/// All that comes before the first tensor of a safetensors file, for a caller that writes the rest itself.
+/// Each tensor's `data` is its length in bytes. With it come the tensors' positions in `tensors`, in the
+/// order in which their bytes must follow.
+///
+/// # Errors
+///
+/// [`Error::Invalid`], as for [`save`].
+pub fn header<'a>(
+    tensors: impl IntoIterator<Item = (&'a str, Tensor<usize>)>,
+    metadata: Option<&HashMap<String, String>>,
+) -> Result<(Vec<u8>, Vec<usize>)> {
+    let mut tensors = Vec::from_iter(tensors.into_iter().enumerate());
+    // The reference library's order. With the widest types first, every tensor is aligned for its own.
+    tensors.sort_by_key(|&(_, (name, Tensor { dtype, .. }))| (Reverse(dtype), name));
+    let order = Vec::from_iter(tensors.iter().map(|&(position, _)| position));
     let (mut names, mut infos, mut end) = (BTreeSet::from([METADATA_KEY]), Vec::new(), 0);
-    for (name, Tensor { dtype, shape, data }) in tensors {
+    for (_, (name, Tensor { dtype, shape, data: len })) in tensors {
         if !names.insert(name) {
             return Err(Error::invalid(format!(
                 "the name {name:?} is taken; give each tensor its own"
@@ -94,15 +123,16 @@ fn header<D: DevicePtr<u8>>(
                 "the tensor {name:?} has {axes} axes, and the limit is {MOST_AXES}"
             )));
         }
-        if bytes_of(*dtype, shape) != Some(data.len()) {
-            let len = data.len();
+        if bytes_of(dtype, &shape) != Some(len) {
             return Err(Error::invalid(format!(
                 "the tensor {name:?} has {len} bytes, which is not {shape:?} of {dtype}"
             )));
         }
-        let data_offsets = (end, end + data.len());
-        infos.push((&**name, TensorInfo { dtype: *dtype, shape: shape.clone(), data_offsets }));
-        end += data.len();
+        let start = end;
+        end = len
+            .checked_add(start)
+            .ok_or_else(|| Error::invalid("the tensors' lengths overflow"))?;
+        infos.push((name, TensorInfo { dtype, shape, data_offsets: (start, end) }));
     }
     let refused = |why: &dyn std::fmt::Display| {
         Error::invalid(format!("the header cannot be written: {why}"))
@@ -115,7 +145,7 @@ fn header<D: DevicePtr<u8>>(
     let mut text = to_json(metadata, &infos).map_err(|error| refused(&error))?;
     text.resize(text.len().next_multiple_of(8), b' ');
     match text.len() as u64 {
-        len @ ..=LONGEST_HEADER => Ok([&len.to_le_bytes()[..], &text].concat()),
+        len @ ..=LONGEST_HEADER => Ok(([&len.to_le_bytes()[..], &text].concat(), order)),
         len => Err(refused(&format!("it has {len} bytes, and readers take {LONGEST_HEADER}"))),
     }
 }

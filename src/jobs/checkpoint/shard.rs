@@ -27,7 +27,7 @@ pub(super) struct Shard {
     /// The same path, which holds if the working directory changes.
     absolute: PathBuf,
     stamp: Stamp,
-    is_direct: bool,
+    pub(super) is_direct: bool,
     /// An open file can still be read after it is removed or replaced. One that was closed to save
     /// descriptors is opened again for each load.
     kept: Option<Arc<File>>,

@@ -8,7 +8,7 @@ use cudarc::driver::{CudaStream, DevicePtr, DevicePtrMut};
 use super::{
     file_io::Named,
     pieces::{self, Extent, Piece},
-    ring::{MAX_PIECE, Ring, SHARE},
+    ring::{MAX_PIECE, Ring, Shape},
 };
 use crate::base::{
     error::{Error, Result},
@@ -44,14 +44,14 @@ impl Pool {
             return Ok(());
         }
         let extent = Extent { file: file.into(), bytes, device: submission.write(dst)? };
-        let ring = match Ring::from_pool(self, span, SHARE)? {
+        let ring = match Ring::from_pool(self, span, Shape::FILE)? {
             Some(ring) => ring,
             None if span > MAX_PIECE => Ring::ordinary(span)?,
             // SAFETY: the extent fits `dst`, which the submission has taken.
             None => return unsafe { upload_without_ring(extent, &submission) },
         };
         // SAFETY: as above.
-        unsafe { upload(ring, [Ok(extent)].into_iter(), stream, |_| ()) }
+        unsafe { upload(ring, [Ok(extent)].into_iter(), stream, |_| Ok(())) }
     }
 
     /// As [`upload_file`](Self::upload_file), for many ranges of any files, each with a buffer of its
@@ -86,7 +86,7 @@ impl Pool {
         }
         let total = ranges.iter().map(|(_, bytes, _)| bytes.end - bytes.start).sum::<u64>();
         let ranges = ranges.into_iter().map(|(file, bytes, dst)| Ok((file.into(), bytes, dst)));
-        self.upload_each(ranges, total as usize, stream, |_| ())
+        self.upload_each(ranges, total as usize, stream, |_| Ok(()))
     }
 
     /// Uploads ranges of `total` bytes in all. Each is asked for only when its turn is near, so the
@@ -95,8 +95,8 @@ impl Pool {
         &self,
         mut ranges: impl Iterator<Item = Result<(Named<'a>, Range<u64>, &'a mut D)>>,
         total: usize,
-        stream: &'a Arc<CudaStream>,
-        progress: impl FnMut(usize),
+        stream: &Arc<CudaStream>,
+        progress: impl FnMut(usize) -> Result<()>,
     ) -> Result<()> {
         let mut submission = Submission::open(stream)?;
         if total == 0 {
@@ -188,7 +188,7 @@ unsafe fn upload<'a>(
     ring: Ring,
     extents: impl Iterator<Item = Result<Extent<'a>>>,
     stream: &Arc<CudaStream>,
-    mut progress: impl FnMut(usize),
+    mut progress: impl FnMut(usize) -> Result<()>,
 ) -> Result<()> {
     let pieces = pieces::cut(extents, ring.piece);
     let read = |piece: &mut Piece<'_>, lease: &mut [u8]| {
@@ -199,7 +199,7 @@ unsafe fn upload<'a>(
     };
     ring.run(Direction::Up, stream, pieces, read, |piece, launch| {
         // SAFETY: the pieces were cut for this ring, and the caller answers for the extents.
-        unsafe { piece.queue(Direction::Up, launch) }.map(|()| progress(piece.len()))
+        unsafe { piece.queue(Direction::Up, launch) }.and_then(|()| progress(piece.len()))
     })
 }
 

@@ -58,6 +58,12 @@ impl Named<'_> {
         self.write_all(start + (bytes.len() - tail.len()) as u64, tail, os::file::write_buffered_at)
     }
 
+    /// Writes bytes from anywhere in memory to a file that is not direct.
+    #[cfg(feature = "safetensors")]
+    pub(crate) fn write_plainly(self, start: u64, bytes: &[u8]) -> Result<()> {
+        self.write_all(start, bytes, os::file::write_at)
+    }
+
     fn write_all(
         self,
         mut offset: u64,

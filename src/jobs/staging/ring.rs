@@ -26,18 +26,31 @@ use crate::pools::host::{Lease, Pool};
 /// processor's caches. Twice this loads 8% faster on some machines, and a third slower on others.
 pub(super) const MAX_PIECE: usize = MIB;
 const MIN_PIECE: usize = 256 * KIB;
-/// A worker is woken for each this many bytes, unless the caller says that its work is quicker.
-pub(super) const SHARE: usize = MIB;
-/// But even a short copy has this many, if it has pieces for them.
+/// Even a short copy has this many, if it has pieces for them.
 const FEWEST_WORKERS: usize = 3;
 /// With this many workers busy, the caller does better to queue their copies promptly than to help.
 const ENOUGH_WORKERS: usize = 4;
-/// One with each worker, and one on its way over the link. A third can slow a load down.
-const LEASES_PER_WORKER: usize = 2;
 /// One thread is far slower than the link, so two leases of this many bytes in all keep it supplied.
 const WITHOUT_WORKERS: usize = 2 * MAX_PIECE;
 /// From this size, going through ordinary memory costs milliseconds, which is worth a warning.
 const WORTH_A_WARNING: usize = 16 * MIB;
+
+/// How a ring is sized for one kind of work.
+#[derive(Clone, Copy)]
+pub(super) struct Shape {
+    /// The longest piece. A worker is woken for each this many bytes.
+    share: usize,
+    leases_per_worker: usize,
+}
+
+impl Shape {
+    /// One lease is with each worker, and one on its way over the link. A third can slow a load down.
+    pub(super) const FILE: Shape = Shape { share: MAX_PIECE, leases_per_worker: 2 };
+    /// These pieces are written past the caches, so longer ones cost nothing, and save copies.
+    pub(super) const SLICE_UP: Shape = Shape { share: 2 * MAX_PIECE, leases_per_worker: 2 };
+    /// A third lease keeps the link busy while a worker is late, which gains 8%.
+    pub(super) const SLICE_DOWN: Shape = Shape { share: MAX_PIECE, leases_per_worker: 3 };
+}
 
 pub(super) struct Ring {
     leases: Vec<Lease<u8>>,
@@ -60,21 +73,20 @@ fn ordinary_pool(total: usize) -> Result<Pool> {
 impl Ring {
     /// Leases for moving `total` bytes: the pool's if it has any to spare, or else ordinary memory.
     pub(super) fn new(pool: &Pool, total: usize) -> Result<Ring> {
-        Ring::from_pool(pool, total, SHARE)?.map_or_else(|| Ring::ordinary(total), Ok)
+        Ring::from_pool(pool, total, Shape::FILE)?.map_or_else(|| Ring::ordinary(total), Ok)
     }
 
-    /// As many leases as help, up to half of the pool, or `None` if the pool is full. There is a
-    /// worker for each `share` of the bytes.
+    /// As many leases as help, up to half of the pool, or `None` if the pool is full.
     ///
     /// It never queues. A cache keeps its pool full for good, and the caller may even be the one
     /// who holds all of it.
-    pub(super) fn from_pool(pool: &Pool, total: usize, share: usize) -> Result<Option<Ring>> {
-        Ring::unless_full(Ring::lease(pool, total, share, crew::MOST_THREADS))
+    pub(super) fn from_pool(pool: &Pool, total: usize, shape: Shape) -> Result<Option<Ring>> {
+        Ring::unless_full(Ring::lease(pool, total, shape, crew::MOST_THREADS))
     }
 
     /// Leases of unpinned memory, which the driver copies at its own speed.
     pub(super) fn ordinary(total: usize) -> Result<Ring> {
-        Ring::lease(&ordinary_pool(total)?, total, SHARE, crew::MOST_THREADS)
+        Ring::lease(&ordinary_pool(total)?, total, Shape::FILE, crew::MOST_THREADS)
     }
 
     fn unless_full(ring: Result<Ring>) -> Result<Option<Ring>> {
@@ -84,16 +96,17 @@ impl Ring {
         }
     }
 
-    fn lease(pool: &Pool, total: usize, share: usize, most_workers: usize) -> Result<Ring> {
+    fn lease(pool: &Pool, total: usize, shape: Shape, most_workers: usize) -> Result<Ring> {
+        let Shape { share, leases_per_worker } = shape;
         let workers =
             (total / share).max(FEWEST_WORKERS).min(most_workers).min(os::threads::cores() - 1);
         // The caller is a worker too.
-        let wanted = (workers + 1) * LEASES_PER_WORKER;
+        let wanted = (workers + 1) * leases_per_worker;
         // Longer pieces make fewer copies, which counts most when processes take turns on one GPU.
         let piece =
             (total / wanted).next_power_of_two().max((share / 2).min(total / (workers + 1)));
         let smallest = total.min(MIN_PIECE).next_power_of_two();
-        let piece = piece.clamp(smallest, MAX_PIECE).min(pool.limit() / 8).max(PAGE);
+        let piece = piece.clamp(smallest, share).min(pool.limit() / 8).max(PAGE);
         let piece = 1 << piece.ilog2();
         let at_once = |len| pool.lease_timeout::<u8>(len, Duration::ZERO);
         let first = match at_once(piece) {
@@ -115,7 +128,7 @@ impl Ring {
 
     /// As [`Self::new`], where the calling thread does the CPU's half of every piece, in order.
     pub(super) fn without_workers(pool: &Pool, total: usize) -> Result<Ring> {
-        let lease = |pool: &Pool| Ring::lease(pool, total.min(WITHOUT_WORKERS), SHARE, 0);
+        let lease = |pool: &Pool| Ring::lease(pool, total.min(WITHOUT_WORKERS), Shape::FILE, 0);
         Ring::unless_full(lease(pool))?.map_or_else(|| lease(&ordinary_pool(total)?), Ok)
     }
 

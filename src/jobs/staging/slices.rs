@@ -5,10 +5,10 @@ use std::sync::Arc;
 use bytemuck::Pod;
 use cudarc::driver::{CudaStream, DevicePtr, DevicePtrMut};
 
-use super::ring::{self, Ring, SHARE};
+use super::ring::{self, Ring, Shape};
 use crate::base::{
     error::{Error, Result},
-    os,
+    os::{self, crew},
     sizes::MIB,
     streaming::copy_past_caches,
 };
@@ -23,18 +23,31 @@ use crate::pools::host::{Lease, Pool};
 const DIRECT: usize = 2 * MIB;
 
 /// The leases for a copy of `total` bytes, or `None` if the driver's own staging is as fast.
-fn ring_for(pool: &Pool, total: usize, direction: Direction) -> Result<Option<Ring>> {
+pub(super) fn ring_for(pool: &Pool, total: usize, direction: Direction) -> Result<Option<Ring>> {
     // One thread of ours uploads at twice the rate that it downloads, and the driver is the other way round.
-    let (fewest_cores, share) =
-        if direction == Direction::Up { (2, 2 * SHARE) } else { (4, SHARE) };
+    let (fewest_cores, shape) =
+        if direction == Direction::Up { (2, Shape::SLICE_UP) } else { (4, Shape::SLICE_DOWN) };
     if total < DIRECT || os::threads::cores() < fewest_cores || pool.context().is_none() {
         return Ok(None);
     }
-    let ring = Ring::from_pool(pool, total, share)?;
+    let ring = Ring::from_pool(pool, total, shape)?;
     if ring.is_none() {
         ring::warn_of_full_pool(total);
     }
     Ok(ring.filter(|ring| ring.keeps_busy(fewest_cores)))
+}
+
+/// Gives each piece of `size` bytes its address on the device, and deals them out from stretches that lie
+/// far apart. Threads that fill new memory side by side would each clear the same huge page.
+fn spread<P>(
+    pieces: impl ExactSizeIterator<Item = P>,
+    device: u64,
+    size: usize,
+) -> impl Iterator<Item = Result<(P, u64)>> {
+    let per_stretch = pieces.len().div_ceil(crew::MOST_THREADS + 1).max(2);
+    let mut pieces = Vec::from_iter(pieces.enumerate());
+    pieces.sort_by_key(|(index, _)| index % per_stretch);
+    pieces.into_iter().map(move |(index, piece)| Ok((piece, device + (index * size) as u64)))
 }
 
 /// Queues the copy of the `len` bytes at the start of a lease.
@@ -76,7 +89,7 @@ impl Pool {
         ring.run(
             Direction::Up,
             stream,
-            bytes.chunks(size).zip((device..).step_by(size)).map(Ok),
+            spread(bytes.chunks(size), device, size),
             |(piece, _), lease| {
                 copy_past_caches(&mut lease[..piece.len()], piece);
                 Ok(())
@@ -104,7 +117,7 @@ impl Pool {
         ring.run(
             Direction::Down,
             stream,
-            bytes.chunks_mut(size).zip((device..).step_by(size)).map(Ok),
+            spread(bytes.chunks_mut(size), device, size),
             |(piece, _), lease| {
                 piece.copy_from_slice(&lease[..piece.len()]);
                 Ok(())

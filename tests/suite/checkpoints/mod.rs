@@ -12,7 +12,7 @@ use std::{
     path::Path,
 };
 
-use pinpool::checkpoint::{Checkpoint, Dtype, Tensor, save};
+use pinpool::checkpoint::{Checkpoint, Dtype, Replacement, Tensor, save, snapshot};
 use safetensors::{SafeTensors, tensor::TensorView};
 
 use crate::support::*;
@@ -238,6 +238,54 @@ tests!(
         tensors.clear();
         save(&path, &tensors, Some(&HashMap::new()), &pool, &stream).unwrap();
         assert!(SafeTensors::deserialize(&fs::read(&path).unwrap()).unwrap().is_empty());
+    }
+
+    #[needs(Driver)]
+    fn a_snapshot_has_the_tensors_as_they_were_and_another_thread_writes_it() {
+        let ((pool, stream), model, folder) = (setup(16 * MIB), model(), sharded(&model()));
+        let (checkpoint, path) = (Checkpoint::open(&folder).unwrap(), folder.path().join("all"));
+        let mut tensors = checkpoint.load_slices(&pool, &stream, |_| ()).unwrap();
+        let (other, gate) = (another(&stream), Gate::shut(&stream));
+        let flight = snapshot(&tensors, checkpoint.metadata(), &pool, &stream).unwrap();
+        assert!(!flight.is_done().unwrap());
+        let matrix = &mut tensors.get_mut("matrix").unwrap().data;
+        filled(&pool, 7, MIB).upload(matrix, &other).unwrap();
+        gate.holds_back(|| {
+            let mut file = Replacement::new(&path).unwrap();
+            file.write(&flight.wait().unwrap()).unwrap();
+            assert!(!path.exists());
+            file.commit().unwrap();
+        });
+        Replacement::new(&path).unwrap().write(b"never committed").unwrap();
+        assert!(fs::read(&path).unwrap() == file_with(&model));
+        let small = setup(MIB).0;
+        assert!(matches!(snapshot(&tensors, None, &small, &stream), Err(Error::TooLarge { .. })));
+    }
+
+    #[needs(Nothing)]
+    fn a_load_on_the_host_has_every_byte_and_stops_at_the_callers_error() {
+        pinpool::assume_cores(16);
+        let mut model = model();
+        model.insert("long".into(), (Dtype::U8, vec![9 * MIB + 1], random(99, 9 * MIB + 1)));
+        let folder = sharded(&model);
+        let (checkpoint, mut done) = (Checkpoint::open(&folder).unwrap(), 0);
+        let allocate = |_: &str, len| Ok(vec![0; len]);
+        let progress = |bytes| {
+            done = bytes;
+            Ok(())
+        };
+        let loaded = checkpoint.load_on_host(allocate, progress).unwrap().into_iter();
+        assert!(
+            Model::from_iter(loaded.map(|(name, t)| (name, (t.dtype, t.shape, t.data)))) == model
+        );
+        assert_eq!(done, checkpoint.bytes());
+
+        assert_says(
+            &checkpoint.load_on_host(allocate, |_| Err("stop".into())).unwrap_err(),
+            &["stop"],
+        );
+        let short = checkpoint.load_on_host(|_, len| Ok(vec![0; len / 2]), |_| Ok(()));
+        assert_says(&short.unwrap_err(), &["buffer"]);
     }
 
     #[needs(Nothing)]
