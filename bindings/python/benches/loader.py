@@ -21,7 +21,21 @@ import numpy as np
 import pinpool.torch
 import torch
 
-LOADERS: dict[str, Any] = {"pytorch": torch.utils.data.DataLoader, "pinpool": pinpool.torch.DataLoader}
+
+def prepared(*arguments: Any, **options: Any) -> Any:
+    import accelerate
+
+    return accelerate.Accelerator().prepare(torch.utils.data.DataLoader(*arguments, **options))
+
+
+# Those whose names end in "installed" run after `install()`.
+LOADERS: dict[str, Any] = {
+    "pytorch": torch.utils.data.DataLoader,
+    "pinpool": pinpool.torch.DataLoader,
+    "pytorch-installed": torch.utils.data.DataLoader,
+    "accelerate": prepared,
+    "accelerate-installed": prepared,
+}
 RECORD, COUNT, BATCH = 3 * 224 * 224, 14336, 256
 Make = Callable[..., Any]
 
@@ -144,6 +158,8 @@ JOBS = {"records": records, "tokens": tokens, "training": training, "flat": flat
 
 
 def measure(job: str, name: str, workers: int, folder: Path) -> None:
+    if name.endswith("installed"):
+        pinpool.torch.install()
     torch.manual_seed(0)
     torch.zeros(1, device="cuda")
 
@@ -158,7 +174,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("jobs", nargs="*", choices=JOBS)
     parser.add_argument("--workers", nargs="+", type=int, default=[4, 8, 14])
-    parser.add_argument("--loaders", nargs="+", choices=LOADERS, default=list(LOADERS))
+    parser.add_argument("--loaders", nargs="+", choices=LOADERS, default=["pytorch", "pinpool"])
     options = parser.parse_args()
     jobs = options.jobs or ["records", "tokens", "training"]
     with tempfile.TemporaryDirectory() as folder:

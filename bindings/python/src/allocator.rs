@@ -1,4 +1,4 @@
-//! The functions that `shim.cpp` calls, on any thread and without Python.
+//! The functions that `shims/allocator.cpp` calls, on any thread and without Python.
 
 use std::{
     cell::RefCell,
@@ -12,14 +12,16 @@ use parking_lot::Mutex;
 use pinpool::{Builder, Pool, RawBlocks, Result};
 use pyo3::prelude::*;
 
-use crate::{Class, describe, pool::NativePool, settings::Settings};
+use crate::{Class, copies::set_capturing, describe, pool::NativePool, settings::Settings};
 
 /// The pool's settings, and the device that the user chose for it.
 static SETTINGS: Mutex<Option<(Builder, Option<usize>)>> = Mutex::new(None);
 /// Built for the first pinned tensor, and never dropped, since tensors can outlive the interpreter.
 static POOL: OnceLock<Pool> = OnceLock::new();
+/// The pool that the loaders share. PyTorch's own cache would hold their batches, so it is emptied too.
+static LOADERS_POOL: Mutex<Option<Pool>> = Mutex::new(None);
 
-/// As `Hooks` in `shim.cpp`.
+/// As `Hooks` in the shim.
 #[repr(C)]
 struct Hooks {
     allocate: extern "C" fn(usize, usize, &mut usize) -> Failure,
@@ -27,16 +29,17 @@ struct Hooks {
     record: unsafe extern "C" fn(usize, usize, usize) -> bool,
     empty_cache: extern "C" fn() -> Failure,
     figures: extern "C" fn(&mut Figures),
+    set_capturing: extern "C" fn(bool),
 }
 
-/// As `Failure` in `shim.cpp`. The text is null after a success.
+/// As `Failure` in the shim. The text is null after a success.
 #[repr(C)]
 struct Failure {
     text: *const c_char,
     class: Class,
 }
 
-/// As `Figures` in `shim.cpp`.
+/// As `Figures` in the shim.
 #[repr(C)]
 struct Figures {
     reserved: i64,
@@ -45,7 +48,7 @@ struct Figures {
     pin_microseconds: i64,
 }
 
-static HOOKS: Hooks = Hooks { allocate, free, record, empty_cache, figures };
+static HOOKS: Hooks = Hooks { allocate, free, record, empty_cache, figures, set_capturing };
 
 /// The address of the table of functions.
 #[pyfunction]
@@ -58,13 +61,18 @@ pub fn configure_torch(settings: &Settings, device: Option<usize>) {
     *SETTINGS.lock() = Some((settings.builder(), device));
 }
 
+#[pyfunction]
+pub fn empty_with_torch(pool: &NativePool) {
+    *LOADERS_POOL.lock() = Some(pool.0.clone());
+}
+
 /// The pool behind PyTorch's pinned tensors, once there has been one.
 #[pyfunction]
 pub fn torch_pool() -> Option<NativePool> {
     POOL.get().cloned().map(NativePool)
 }
 
-fn pool(device: usize) -> Result<&'static Pool> {
+pub fn pool(device: usize) -> Result<&'static Pool> {
     if let Some(pool) = POOL.get() {
         return Ok(pool);
     }
@@ -115,11 +123,12 @@ unsafe extern "C" fn record(address: usize, device: usize, stream: usize) -> boo
 
 /// Entering a graph's capture calls this, so the reserve stays, as PyTorch's own does.
 extern "C" fn empty_cache() -> Failure {
-    // A forked child sees no chunks.
-    let pool = POOL.get().filter(|pool| !pool.chunks().is_empty());
+    let pools = [POOL.get().cloned(), LOADERS_POOL.try_lock().and_then(|pool| pool.clone())];
     error_of(|| {
         RawBlocks::global().reclaim();
-        pool.map(Pool::trim_to_reserve).transpose().map(drop)
+        // A forked child sees no chunks.
+        let mut pools = pools.iter().flatten().filter(|pool| !pool.chunks().is_empty());
+        pools.try_for_each(|pool| pool.trim_to_reserve().map(drop))
     })
 }
 

@@ -1,18 +1,22 @@
 //! The compiled half of the Python package. `python/pinpool` is the half that users see.
 
 mod allocator;
+mod checkpoint;
+mod copies;
 #[cfg(target_os = "linux")]
 mod ipc;
 mod pool;
 mod settings;
 
+use std::io;
+
 use pinpool::{Error, ErrorKind};
 use pyo3::{
-    exceptions::{PyMemoryError, PyRuntimeError, PyValueError},
+    exceptions::{PyMemoryError, PyOSError, PyRuntimeError, PyValueError},
     prelude::*,
 };
 
-/// Which of Python's exceptions an error is. `shim.cpp` has the same numbers.
+/// Which of Python's exceptions an error is. `shims/allocator.cpp` has the same numbers.
 #[repr(C)]
 #[derive(Clone, Copy)]
 enum Class {
@@ -46,6 +50,14 @@ fn exception(error: Error) -> PyErr {
         ((_, text), Error::Work { cause, .. }) => {
             cause.downcast().map_or_else(|_| PyRuntimeError::new_err(text), |raised| *raised)
         }
+        ((_, text), Error::File { cause, .. } | Error::Checkpoint { cause, .. }) => {
+            match (cause.raw_os_error(), cause.kind()) {
+                // Python chooses the subclass by the number.
+                (Some(number), _) => PyOSError::new_err((number, text)),
+                (None, io::ErrorKind::InvalidData) => PyValueError::new_err(text),
+                (None, kind) => io::Error::new(kind, text).into(),
+            }
+        }
         ((Class::Memory, text), _) => PyMemoryError::new_err(text),
         ((Class::Value, text), _) => PyValueError::new_err(text),
         ((Class::Runtime, text), _) => PyRuntimeError::new_err(text),
@@ -59,8 +71,12 @@ mod _native {
     use super::ipc::{Consumer, Outgoing, Producer};
     #[pymodule_export]
     use super::{
-        allocator::{configure_torch, torch_hooks, torch_pool},
+        allocator::{configure_torch, empty_with_torch, torch_hooks, torch_pool},
+        checkpoint::{Checkpoint, Replacement, header},
+        copies::{copy_hooks, staged_bytes},
         pool::{Block, NativePool, note_use},
-        settings::Settings,
+        settings::{Settings, parse_size},
     };
+    #[pymodule_export]
+    const VERSION: &str = env!("CARGO_PKG_VERSION");
 }

@@ -1,7 +1,11 @@
 //! A pool's settings, from arguments and the environment.
 
 use pinpool::{Builder, Config, Pool, Source};
-use pyo3::{exceptions::PyValueError, prelude::*, types::PyDict};
+use pyo3::{
+    exceptions::PyValueError,
+    prelude::*,
+    types::{IntoPyDict, PyDict},
+};
 
 use crate::exception;
 
@@ -30,6 +34,13 @@ impl Settings {
     fn is_managed(&self) -> bool {
         self.layers.iter().rev().find_map(|layer| layer.source) == Some(Source::Managed)
     }
+}
+
+/// The bytes of a size that is written as a pool's limit would be, or `None` if it is none.
+#[pyfunction]
+pub fn parse_size(size: &Bound<'_, PyAny>) -> PyResult<Option<usize>> {
+    let values = [("limit", size)].into_py_dict(size.py())?;
+    Ok(pythonize::depythonize::<Config>(&values).ok().and_then(|config| config.limit))
 }
 
 impl Settings {

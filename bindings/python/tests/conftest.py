@@ -1,6 +1,7 @@
 """What the tests share. Those that need a GPU, or only some driver, say so when they are skipped."""
 
 import ctypes
+import importlib.util
 import os
 import pathlib
 import signal
@@ -14,6 +15,10 @@ import pytest
 # A shell starts a background job with Ctrl-C ignored, and some tests press it.
 signal.signal(signal.SIGINT, signal.default_int_handler)
 
+# A test's programs must be quiet, so any shim is compiled before the first of them.
+if importlib.util.find_spec("torch"):
+    importlib.import_module("pinpool._build").prepare(["allocator", "copies"])
+
 # An environment in which `samples` can be imported.
 HERE = os.environ | {"PYTHONPATH": f"{pathlib.Path(__file__).parent}:{os.environ.get('PYTHONPATH', '')}"}
 
@@ -22,7 +27,7 @@ def run(program, *arguments, **options):
     """Runs a program in a new interpreter, which must succeed quietly, and returns what it prints."""
     command = [sys.executable, "-c", textwrap.dedent(program), *map(str, arguments)]
     result = subprocess.run(command, capture_output=True, text=True, timeout=300, **options)
-    assert (result.returncode, result.stderr) == (0, "")
+    assert (result.returncode, result.stderr) == (0, ""), result.stderr[-3000:]
     return result.stdout.strip()
 
 
@@ -62,3 +67,8 @@ def pool_and_shut_stream():
     pool, stream = pinpool.Pool("1MiB", reserve="1MiB"), ShutStream()
     yield pool, stream
     stream.open()
+
+
+@pytest.fixture(params=["cpu", pytest.param("cuda", marks=needs_gpu)])
+def device(request):
+    return request.param

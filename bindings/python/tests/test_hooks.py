@@ -61,5 +61,12 @@ def test_emptying_the_cache_keeps_the_reserve_and_no_more():
     assert hooks.empty_cache().text is None and _native.torch_pool().stats()["reserved"] == 2 * MIB
 
 
+def test_emptying_the_cache_empties_the_pool_that_loaders_share():
+    pool = _native.NativePool(_native.Settings({}, {}), None)
+    _native.empty_with_torch(pool), pool.allocate(MIB, None)
+    assert pool.stats()["reserved"] > 0
+    assert hooks.empty_cache().text is None and pool.stats()["reserved"] == 0
+
+
 def test_only_want_of_memory_is_reported_as_that():
     assert hooks.allocate(5 * MIB, 0, byref(c_size_t())).kind == 1

@@ -268,15 +268,16 @@ def test_a_batch_is_not_reused_while_a_copy_of_it_runs(mode):
 
 
 @needs_gpu
-def test_with_no_compiler_it_warns_once_and_takes_pytorchs_route(tmp_path):
+def test_with_no_shim_it_warns_once_and_leaves_the_pinning_to_pytorch(tmp_path):
     program = """
         import warnings, torch, pinpool.torch
+        pinpool._build.PREBUILT /= "none"
         loader = pinpool.torch.DataLoader(range(4), 4, num_workers=1, pin_memory=True)
         with warnings.catch_warnings(record=True) as caught:
             warnings.simplefilter("always", UserWarning)
             batches = [*loader, *loader]
-        print([(batch.tolist(), batch.is_pinned()) for batch in batches], loader.stats())
+        print([(batch.tolist(), batch.is_pinned()) for batch in batches])
         print(sum("C++ compiler" in str(warning.message) for warning in caught))
     """
     environment = os.environ | {"CXX": "no-such-compiler", "TORCH_EXTENSIONS_DIR": str(tmp_path)}
-    assert run(program, env=environment).splitlines() == [f"{[([0, 1, 2, 3], True)] * 2} {{}}", "1"]
+    assert run(program, env=environment).splitlines() == [f"{[([0, 1, 2, 3], True)] * 2}", "1"]

@@ -6,7 +6,9 @@ import gc
 import importlib.util
 import inspect
 import multiprocessing
+import pickle
 
+import numpy as np
 import pytest
 from conftest import HERE, needs_gpu, run
 
@@ -101,6 +103,44 @@ def test_small_slices_that_overlap_still_do():
     (first, second), _ = only_batch(lambda: (large[:, :2], large[:, 1:3]))
     first.fill_(1)
     assert second.sum(0).tolist() == [2048, 0]
+
+
+@pytest.mark.parametrize(
+    "form, crosses",
+    [
+        (lambda a: a, True),
+        (lambda a: a.T, True),
+        (lambda a: a[::-1, ::2], True),
+        (lambda a: a.view("datetime64[s]"), True),
+        (lambda a: a.view([("x", "i4"), ("y", "f4")]), True),
+        (lambda a: np.broadcast_to(a[0], a.shape), True),
+        (lambda a: a[:2], False),
+        (lambda a: a.astype(">i8"), False),
+        (lambda a: a.astype(object), False),
+        (np.ma.masked_array, False),
+    ],
+)
+def test_a_large_array_crosses_through_the_pool_and_arrives_as_a_pickle_of_it_would(form, crosses):
+    array = form(np.arange(120_000).reshape(300, 400))
+    loader = DataLoader(range(1), num_workers=1, collate_fn=lambda _: [array, array])
+    ((first, second),), expected = loader, pickle.loads(pickle.dumps(array, 4))
+    describe = lambda a: (type(a), a.dtype, a.strides, a.flags.writeable, a.tolist())  # noqa: E731
+    assert describe(first) == describe(expected) and second is first
+    assert (loader.stats()["peak_reserved"] > 0, loader.stats()["leased"]) == (crosses, 0)
+
+
+def test_a_tensor_and_numpys_view_of_it_both_arrive():
+    def both():
+        tensor = default_collate([torch.arange(50_000)])
+        return tensor, tensor.numpy(), torch.from_numpy(tensor.numpy())
+
+    batch, _ = only_batch(both)
+    assert [part.tolist() for part in batch] == [[list(range(50_000))]] * 3
+
+
+def test_a_worker_that_is_a_thread_of_the_main_process_gives_its_batch_directly():
+    batches = iter(DataLoader(range(1), num_workers=1))
+    assert batches._collate_fn([1, 2]).tolist() == [1, 2]
 
 
 def test_a_sample_in_shared_memory_is_still_a_view_of_the_dataset():

@@ -1,5 +1,6 @@
 """`pinpool.torch.install()`. It lasts for a whole process, so each test runs in one of its own."""
 
+import importlib.metadata
 import importlib.util
 import os
 import shutil
@@ -11,10 +12,11 @@ pytestmark = pytest.mark.skipif(not importlib.util.find_spec("torch"), reason="i
 
 # Prints how many of four kinds of copy read their own bytes, though the tensor was dropped meanwhile.
 IN_FLIGHT = """
-    import pathlib, sys, torch, pinpool.torch
+    import logging, pathlib, sys, torch, pinpool.torch
     before = torch.full((1 << 20,), 1, dtype=torch.uint8).pin_memory()
     if sys.argv[1:]:
-        pinpool._shim.SOURCE = pathlib.Path(sys.argv[1])
+        logging.disable()
+        pinpool._build.SOURCES = pathlib.Path(sys.argv[1])
     pinpool.torch.install()
     right, streams = [], [torch.cuda.default_stream(), torch.cuda.Stream(), torch.cuda.Stream()]
     on_gpu = [torch.zeros(1 << 20, dtype=torch.uint8, device="cuda") for _ in streams]
@@ -64,7 +66,7 @@ def test_the_shim_compiles_and_install_starts_no_driver():
 
 def test_a_refused_install_says_why_and_leaves_pytorch_as_it_was(tmp_path):
     program = """
-        import os, pathlib, torch, pinpool.torch
+        import os, torch, pinpool.torch
         def refusal(**settings):
             try:
                 pinpool.torch.install(**settings)
@@ -73,14 +75,59 @@ def test_a_refused_install_says_why_and_leaves_pytorch_as_it_was(tmp_path):
         refusal(limit="lots")
         refusal(source="managed")
         os.environ["CXX"] = "no-such-compiler"
-        refusal()
+        pinpool._build.PREBUILT /= "none"
+        refusal(loaders=False)
         torch.__version__ = "2.4.1+cu121"
         refusal()
-        print("pinpool_shim" in pathlib.Path("/proc/self/maps").read_text())
+        print(bool(pinpool._build._loaded), pinpool.torch.activity()["pinned_tensors"])
     """
     lines = run(program, env=os.environ | {"TORCH_EXTENSIONS_DIR": str(tmp_path)}).splitlines()
-    expected = ['"lots" is not a size', "must be pinned", "install a C++ compiler", "this is 2.4.1", "False"]
+    expected = [
+        '"lots" is not a size',
+        "must be pinned",
+        "install a C++ compiler",
+        "this is 2.4.1",
+        "False 0",
+    ]
     assert len(lines) == len(expected) and all(map(str.__contains__, lines, expected)), lines
+
+
+def test_a_part_that_cannot_work_gives_one_warning_and_the_others_go_on(tmp_path):
+    from pinpool import _build
+
+    (shutil.copytree(_build.SOURCES, tmp_path / "shims") / "copies.cpp").write_text("#error it has changed")
+    program = """
+        import logging, pathlib, sys, warnings, torch, pinpool.torch
+        pinpool._build.SOURCES, _ = pathlib.Path(sys.argv[1]), logging.disable()
+        with warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("always")
+            pinpool.torch.install(), pinpool.torch.install()
+        (message,) = [str(warning.message) for warning in caught]
+        print(message.split(":")[0], "it has changed" in message)
+        warnings.simplefilter("ignore")
+        list(torch.utils.data.DataLoader(range(3), num_workers=1, pin_memory=True))
+        print(pinpool._install.faults["pinned tensors"], pinpool.torch.activity()["loader_batches"])
+    """
+    assert run(program, tmp_path / "shims").splitlines() == [
+        "pinpool leaves pageable copies to PyTorch True",
+        "None 3",
+    ]
+
+
+def test_the_check_of_an_installation_names_every_part_and_fails_if_one_is_broken(tmp_path):
+    import pinpool
+
+    report = run("import runpy; runpy.run_module('pinpool', run_name='__main__')")
+    assert report.startswith(f"pinpool {importlib.metadata.version('pinpool')},")
+    assert pinpool.__version__ == importlib.metadata.version("pinpool")
+    assert all(f"{part}: works" in report for part in ("pinned tensors", "pageable copies", "loaders"))
+    assert ("a copy from the GPU" in report) != ("nothing is timed" in report)
+
+    program = (
+        "import pinpool.torch, pinpool.__main__ as m; pinpool._build.PREBUILT /= 'none'; print(m.main())"
+    )
+    report = run(program, env=os.environ | {"CXX": "no-such-compiler", "TORCH_EXTENSIONS_DIR": str(tmp_path)})
+    assert "pageable copies: does not work" in report and "C++ compiler" in report and report.endswith("\n1")
 
 
 @pytest.mark.parametrize(
@@ -93,21 +140,19 @@ def test_a_refused_install_says_why_and_leaves_pytorch_as_it_was(tmp_path):
     ],
 )
 def test_a_later_pytorch_is_refused_only_for_a_method_that_the_shim_lacks(tmp_path, addition, unanswered):
-    from pinpool import _shim, _virtuals
+    from pinpool import _build, _virtuals
 
-    include, start = (
-        _shim.headers(),
-        "HostAllocator : public at::Allocator {",
-    )
+    include, shim = _build.headers(), _build.SOURCES / "allocator.cpp"
+    start = "HostAllocator : public at::Allocator {"
     for header in ("c10/core/Allocator.h", "ATen/core/CachingHostAllocator.h"):
         (tmp_path / header).parent.mkdir(parents=True)
         shutil.copy(include / header, tmp_path / header)
     (tmp_path / header).write_text((include / header).read_text().replace(start, f"{start}\n  {addition}"))
     if unanswered:
         with pytest.raises(RuntimeError, match=f"does not answer: {unanswered};"):
-            _virtuals.flags(tmp_path, _shim.SOURCE)
+            _virtuals.flags(tmp_path, shim)
     else:
-        assert "-DHAS_release_pool" in _virtuals.flags(tmp_path, _shim.SOURCE)
+        assert "-DHAS_release_pool" in _virtuals.flags(tmp_path, shim)
 
 
 @needs_gpu
@@ -117,11 +162,11 @@ def test_a_tensor_dropped_in_flight_is_not_reused():
 
 @needs_gpu
 def test_the_test_above_fails_without_record_event(tmp_path):
-    import pinpool._shim
+    from pinpool import _build
 
-    call, source = "if (hooks->record(", pinpool._shim.SOURCE.read_text()
-    (tmp_path / "shim.cpp").write_text(source.replace(call, "if (false && hooks->record("))
-    assert run(IN_FLIGHT, tmp_path / "shim.cpp").startswith("False False False")
+    source = shutil.copytree(_build.SOURCES, tmp_path / "shims") / "allocator.cpp"
+    source.write_text(source.read_text().replace("if (hooks->record(", "if (false && hooks->record("))
+    assert run(IN_FLIGHT, source.parent).startswith("False False False")
 
 
 @needs_gpu
@@ -142,6 +187,7 @@ def test_every_way_of_pinning_uses_the_pool_and_the_statistics_follow():
         assert all(torch.equal(tensor, torch.arange(1000)) for tensor in tensors[1:])
         assert torch.equal(tensors[1].clone().resize_(5000)[:1000], tensors[2].resize_(5000)[:1000])
         assert torch.empty(0, pin_memory=True).cuda(non_blocking=True).numel() == 0
+        assert pinpool.torch.activity()["pinned_tensors"] >= 4
         assert size + 56_000 <= stat("active_bytes.current") <= pinpool.torch.stats()["leased"] + 4096
         assert size < stat("allocated_bytes.current") < size * 1.2 and stat("num_host_alloc") >= 2
         del tensors

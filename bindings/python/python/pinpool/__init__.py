@@ -8,13 +8,14 @@ import importlib
 from types import ModuleType
 from typing import TYPE_CHECKING
 
+from ._native import VERSION as __version__
 from ._pool import Pool, note_use
 
 if TYPE_CHECKING:
     from . import cupy as cupy
     from . import torch as torch
 
-__all__ = ["Pool", "note_use"]
+__all__ = ["Pool", "__version__", "note_use"]
 
 
 def __getattr__(name: str) -> ModuleType:

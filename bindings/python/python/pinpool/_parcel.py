@@ -6,6 +6,7 @@ work. The parcel that goes on PyTorch's queue turns back into the batch when it 
 
 import io
 import math
+import os
 import weakref
 from collections import Counter
 from collections.abc import Callable, Sequence
@@ -18,7 +19,11 @@ from numpy.typing import NDArray
 from torch.utils._pytree import tree_leaves
 
 from . import _collate, _native, _receiver, _storages
+from ._memory import whole
 from ._receiver import Piece, View
+
+# A shorter array crosses as quickly in the pickle.
+_LARGE_ARRAY = 128 << 10
 
 
 class Sender:
@@ -30,8 +35,12 @@ class Sender:
     def __init__(self, collate: Callable[[Any], Any], address: str, is_pinned_after: bool) -> None:
         self.collate, self.address, self.is_pinned_after = collate, address, is_pinned_after
         self.producer: _native.Producer | None = None
+        self.main_process = os.getpid()
 
-    def __call__(self, samples: Any) -> "_Parcel":
+    def __call__(self, samples: Any) -> Any:
+        # Some libraries run workers as threads, whose batches are never pickled.
+        if os.getpid() == self.main_process:
+            return self.collate(samples)
         packer = _Packer(self)
         batch = packer.pack(samples)
         pieces = [packer.hand_over(piece) if isinstance(piece, int) else piece for piece in packer.pieces]
@@ -44,6 +53,11 @@ class _Parcel:
 
     def __reduce__(self) -> Any:
         return _receiver.open_parcel, self.contents
+
+
+def _is_plain(dtype: np.dtype[Any]) -> bool:
+    """Whether a pickle would keep the bytes of such an array as they are."""
+    return dtype.isnative and not dtype.hasobject and dtype.kind != "T"
 
 
 class _Pickler(ForkingPickler):
@@ -60,6 +74,11 @@ class _Pickler(ForkingPickler):
     def reducer_override(self, value: Any) -> Any:
         if isinstance(value, torch.UntypedStorage):
             self.left_to_pytorch.add(value._cdata)
+        if type(value) is np.ndarray and value.nbytes >= _LARGE_ARRAY and _is_plain(value.dtype):
+            # A pickle keeps Fortran's order, and gives any other array C's.
+            order: Any = "F" if value.flags.fnc else "C"
+            flat = np.require(value.ravel(order), requirements="W").view(np.uint8)
+            return _receiver.array_from, (torch.from_numpy(flat), value.dtype, value.shape, order)
         if not isinstance(value, torch.Tensor) or not _storages.is_plain(value):
             return NotImplemented
         if type(value) is not torch.Tensor:
@@ -95,6 +114,7 @@ class _Packer:
         self.refusal: str | None = None
         # By address, each block and the array that its tensors keep alive.
         self.blocks: dict[int, tuple[_native.Outgoing, weakref.ref[NDArray[np.uint8]]]] = {}
+        self.unsent: set[int] = set()
         # What crosses: the address of a block, or bytes that take PyTorch's own route.
         self.pieces: list[int | torch.Tensor] = []
         self.views: list[View] = []
@@ -113,6 +133,7 @@ class _Packer:
             return None
         array = np.asarray(block)
         self.blocks[block.ptr] = block, weakref.ref(array)
+        self.unsent.add(block.ptr)
         return _receiver.tensor_over(array).view(dtype).view(shape)
 
     def pack(self, samples: Any) -> bytes:
@@ -139,7 +160,8 @@ class _Packer:
     def send(self, tensors: _storages.Group, is_left_to_pytorch: bool) -> dict[int, View]:
         """Adds pieces for the tensors of one storage, and returns their views by the id of each."""
         storage = tensors[0].untyped_storage()
-        if not is_left_to_pytorch and storage.data_ptr() in self.blocks:
+        # A second storage can start at a block too, if it was made from a NumPy view. That one is copied.
+        if not is_left_to_pytorch and storage.data_ptr() in self.unsent:
             return self.add(storage.data_ptr(), tensors)
         groups = None if is_left_to_pytorch else _storages.split(tensors)
         views: dict[int, View] = {}
@@ -147,7 +169,7 @@ class _Packer:
         for group in groups or []:
             views |= (copied := self.copy(group))
             left += [] if copied else group
-        return views | self.add(_storages.whole(storage), left) if left else views
+        return views | self.add(whole(storage), left) if left else views
 
     def copy(self, group: _storages.Group) -> dict[int, View]:
         """Copies a group into a block, if there is room for one."""
@@ -155,7 +177,7 @@ class _Packer:
             part = _storages.stretch(group)
             if (block := self.empty(torch.uint8, [part.stop - part.start])) is None:
                 return {}
-            block.copy_(_storages.whole(group[0].untyped_storage())[part])
+            block.copy_(whole(group[0].untyped_storage())[part])
             return self.add(block.data_ptr(), group, skipped=part.start)
         (tensor,) = group
         values = _storages.without_repeats(tensor)
@@ -168,6 +190,8 @@ class _Packer:
 
     def add(self, piece: int | torch.Tensor, tensors: _storages.Group, skipped: int = 0) -> dict[int, View]:
         self.pieces.append(piece)
+        if isinstance(piece, int):
+            self.unsent.remove(piece)
         number = len(self.pieces) - 1
         return {
             id(t): (

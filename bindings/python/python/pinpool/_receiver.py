@@ -1,5 +1,6 @@
 """The main process's end of a loader, which owns the memory and turns parcels back into batches."""
 
+import os
 import pickle
 import sys
 import threading
@@ -9,11 +10,12 @@ from typing import Any
 import numpy as np
 import torch
 
-from . import _native, _shim
+from . import _build, _native, _shim
 
 _receivers: "weakref.WeakValueDictionary[str, Receiver]" = weakref.WeakValueDictionary()
 # The `tensors` of the parcel that this thread is opening.
 _opening = threading.local()
+counts = {"loader_batches": 0, "loader_fallbacks": 0}
 
 # A tensor's piece by number, and its type, offset, shape and strides there.
 View = tuple[int, torch.dtype, int, tuple[int, ...], tuple[int, ...]]
@@ -32,18 +34,21 @@ def gpu_in_use() -> int | None:
 class Receiver:
     """Its memory starts unpinned, since a worker that is forked after CUDA has started cannot use CUDA."""
 
-    def __init__(self, settings: _native.Settings, pins: bool | None) -> None:
+    def __init__(self, settings: _native.Settings, pins: bool) -> None:
         if sys.platform != "linux":
             raise RuntimeError("sharing pinned memory needs Linux")
-        if pins and torch.cuda.is_available():
-            # Compiling the shim must not count against the loader's timeout.
-            _shim.attach(allocates=False)
         self.consumer = _native.Consumer(settings)
-        self.awaits_gpu = pins is not False
+        self.process, self.awaits_gpu = os.getpid(), pins
         # Why a tensor first took PyTorch's own route, and whether the user has been told.
         self.refusal: str | None = None
         self.has_warned = False
         _receivers[self.consumer.address] = self
+
+    def prepare(self, will_pin: bool) -> None:
+        """Does before the workers start what must not count against the loader's timeout."""
+        if will_pin and self.awaits_gpu:
+            _build.prepare(["allocator"])
+        self.pin_if_gpu_in_use()
 
     def pin_if_gpu_in_use(self) -> None:
         if self.awaits_gpu and (device := gpu_in_use()) is not None:
@@ -53,7 +58,8 @@ class Receiver:
                 _shim.attach(allocates=False)
                 self.consumer.pin(device)
             except (MemoryError, RuntimeError) as error:
-                self.refusal = self.refusal or f"their memory cannot be pinned: {error}"
+                if not _shim.has_warned:
+                    self.refusal = self.refusal or f"their memory cannot be pinned: {error}"
 
 
 def tensor_over(block: Any) -> torch.Tensor:
@@ -72,6 +78,7 @@ def open_parcel(
 ) -> Any:
     receiver = _receivers[address]
     receiver.refusal = receiver.refusal or refusal
+    counts["loader_fallbacks" if refusal else "loader_batches"] += 1
     receiver.pin_if_gpu_in_use()
     redeem = receiver.consumer.redeem
     storages = [(tensor_over(redeem(p)) if isinstance(p, bytes) else p).untyped_storage() for p in pieces]
@@ -87,6 +94,11 @@ def open_parcel(
 
 def tensor_numbered(number: int) -> Any:
     return _opening.tensors[number]
+
+
+def array_from(tensor: torch.Tensor, dtype: Any, shape: tuple[int, ...], order: Any) -> Any:
+    """An array of its own. In pinned memory, other libraries' copies of it would return before they end."""
+    return np.ndarray(shape, dtype, tensor.numpy(), order=order).copy(order)
 
 
 def subclass(tensor: torch.Tensor, kind: type[torch.Tensor], state: Any) -> Any:

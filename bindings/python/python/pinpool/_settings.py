@@ -32,6 +32,7 @@ class Installation:
 
     def __init__(self) -> None:
         self.chosen: tuple[Settings, int | None] | None = None
+        self.given: dict[str, Any] = {}
 
     def check(self, device: int | None, settings: dict[str, Any]) -> tuple[Settings, int | None] | None:
         """Returns the settings, or None if the library has a pool already. It makes no CUDA call."""

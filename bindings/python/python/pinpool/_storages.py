@@ -7,9 +7,12 @@ that the tensors span keeps both too. That is given up only for a small part of 
 import itertools
 import math
 from collections.abc import Sequence
+from typing import TypeVar
 
 import numpy as np
 import torch
+
+from ._memory import whole
 
 # A stretch is copied, gaps and all, if it is short, or at most this many times the bytes of its tensors.
 _SHORT, _SPARSEST = 64 << 10, 8
@@ -19,6 +22,7 @@ _MOST_COMPARED = 16
 _ALIGNMENT = 16
 
 Group = list[torch.Tensor]
+T = TypeVar("T", bound=torch.Tensor)
 
 
 def is_plain(tensor: torch.Tensor) -> bool:
@@ -33,13 +37,9 @@ def is_plain(tensor: torch.Tensor) -> bool:
     )
 
 
-def whole(storage: torch.UntypedStorage) -> torch.Tensor:
-    return torch.empty(0, dtype=torch.uint8, device="cpu").set_(storage)
-
-
 def stretch(tensors: Sequence[torch.Tensor]) -> slice:
     """The bytes of their storage from the first that they use, rounded down, to the last."""
-    spans = [_span(tensor) for tensor in tensors]
+    spans = [span(tensor) for tensor in tensors]
     return slice(min(start for start, _ in spans) // _ALIGNMENT * _ALIGNMENT, max(end for _, end in spans))
 
 
@@ -54,16 +54,8 @@ def split(tensors: Group) -> list[Group] | None:
     """Groups that have no element in common, each dense or of one tensor. It is None if there are none."""
     if len(tensors) == 1 or is_dense(tensors):
         return [tensors]
-    runs: list[Group] = []
-    reach = 0
-    for tensor in sorted(tensors, key=_span):
-        start, end = _span(tensor)
-        if start >= reach:
-            runs.append([])
-        runs[-1].append(tensor)
-        reach = max(reach, end)
     groups = []
-    for run in runs:
+    for run in overlapping(tensors):
         if is_dense(run):
             groups.append(run)
         elif len(run) <= _MOST_COMPARED and not any(itertools.starmap(_meet, itertools.combinations(run, 2))):
@@ -71,6 +63,19 @@ def split(tensors: Group) -> list[Group] | None:
         else:
             return None
     return groups
+
+
+def overlapping(tensors: Sequence[T]) -> list[list[T]]:
+    """The tensors of one storage, in runs whose stretches do not meet."""
+    runs: list[list[T]] = []
+    reach = 0
+    for tensor in sorted(tensors, key=span):
+        start, end = span(tensor)
+        if start >= reach:
+            runs.append([])
+        runs[-1].append(tensor)
+        reach = max(reach, end)
+    return runs
 
 
 def without_repeats(tensor: torch.Tensor) -> torch.Tensor:
@@ -82,7 +87,7 @@ def _unexpanded(tensor: torch.Tensor) -> list[int]:
     return [length if stride else 1 for length, stride in zip(tensor.shape, tensor.stride(), strict=True)]
 
 
-def _span(tensor: torch.Tensor) -> tuple[int, int]:
+def span(tensor: torch.Tensor) -> tuple[int, int]:
     first = int(tensor.storage_offset())
     steps = sum((length - 1) * stride for length, stride in zip(tensor.shape, tensor.stride(), strict=True))
     return first * tensor.itemsize, (first + steps + 1) * tensor.itemsize
@@ -92,7 +97,7 @@ def _meet(*pair: torch.Tensor) -> bool:
     """Whether two tensors may have a byte in common."""
     first, second = (
         np.lib.stride_tricks.as_strided(
-            np.from_dlpack(whole(tensor.untyped_storage()))[_span(tensor)[0] :],
+            np.from_dlpack(whole(tensor.untyped_storage()))[span(tensor)[0] :],
             (*tensor.shape, tensor.itemsize),
             (*(stride * tensor.itemsize for stride in tensor.stride()), 1),
         )

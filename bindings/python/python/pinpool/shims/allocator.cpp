@@ -1,7 +1,7 @@
 // PyTorch's pinned allocator is a C++ class whose layout changes between versions. This file is that
 // class. It is compiled for the user's PyTorch, and passes each call on to src/allocator.rs.
 //
-// _shim.py defines HAS_name for each virtual method in that PyTorch's headers, and refuses a PyTorch
+// _virtuals.py defines HAS_name for each virtual method in that PyTorch's headers, and refuses a PyTorch
 // that has one which is not overridden here.
 
 #include <ATen/core/CachingHostAllocator.h>
@@ -38,6 +38,7 @@ struct Hooks {
   bool (*record)(void* pointer, size_t device, void* stream);
   Failure (*empty_cache)();
   void (*figures)(Figures*);
+  void (*set_capturing)(bool);
 };
 
 // A device that the program uses already, so that pinning opens no context on another.
@@ -83,6 +84,7 @@ struct Allocator final : at::HostAllocator {
   std::set<c10::MempoolId_t> captures;
   at::HostStats stats;
   Figures last{};
+  int64_t tensors = 0;
 
   // Never destroyed, since tensors are still freed while the process exits.
   static Allocator& get() {
@@ -102,6 +104,7 @@ struct Allocator final : at::HostAllocator {
     if (!block) return data;
     {
       std::lock_guard<BriefLock> lock(mutex);
+      tensors++;
       stats.active_requests.increase(1);
       stats.active_bytes.increase(bytes);
     }
@@ -137,14 +140,14 @@ struct Allocator final : at::HostAllocator {
     if (stock) stock->begin_allocate_to_pool(id, std::move(filter));
     std::lock_guard<BriefLock> lock(mutex);
     captures.insert(id);
-    is_capturing = true;
+    hooks->set_capturing(is_capturing = true);
   }
 
   void end_allocate_to_pool(c10::MempoolId_t id) override {
     if (stock) stock->end_allocate_to_pool(id);
     std::lock_guard<BriefLock> lock(mutex);
     captures.erase(id);
-    is_capturing = !captures.empty();
+    hooks->set_capturing(is_capturing = !captures.empty());
   }
 
   void release_pool(c10::MempoolId_t id) override {
@@ -253,4 +256,10 @@ extern "C" __attribute__((visibility("default"))) void pinpool_attach(const void
   auto unlock = [] { Allocator::get().mutex.unlock(); };
   pthread_atfork([] { Allocator::get().mutex.lock(); }, unlock, unlock);
   at::setHostAllocator(at::kCUDA, &self, 1);
+}
+
+// How many pinned tensors have been pinpool's blocks.
+extern "C" __attribute__((visibility("default"))) int64_t pinpool_tensors() {
+  std::lock_guard<BriefLock> lock(Allocator::get().mutex);
+  return Allocator::get().tensors;
 }

@@ -1,0 +1,165 @@
+//! Checkpoints' files, for tensors that `_files.py` gives by address and keeps alive.
+
+use std::{
+    borrow::Cow,
+    collections::{HashMap, HashSet},
+    path::PathBuf,
+    ptr, slice,
+    sync::Arc,
+    time::{Duration, Instant},
+};
+
+use pinpool::{
+    DeviceSpan, Pool, RawBlocks, Result, WorkResult, borrow_stream,
+    checkpoint::{self, Tensor},
+    cudarc::driver::CudaStream,
+};
+use pyo3::{exceptions::PyValueError, prelude::*};
+
+use crate::{exception, pool::NativePool};
+
+/// How long Ctrl-C may go unanswered, and a progress bar stand still.
+const REPORT_EVERY: Duration = Duration::from_millis(50);
+
+/// A pool to stage through, a device, and PyTorch's current stream there.
+type Link = (Py<NativePool>, usize, usize);
+
+fn open((pool, device, stream): &Link) -> Result<(&Pool, Arc<CudaStream>)> {
+    let (context, stream) =
+        (RawBlocks::global().context(*device)?, ptr::with_exposed_provenance_mut(*stream));
+    // SAFETY: PyTorch's streams are of the primary context, and it never destroys them.
+    Ok((&pool.get().0, unsafe { borrow_stream(&context, stream) }?))
+}
+
+/// PyTorch gives an empty tensor no address, and a slice needs one.
+fn bytes_at(address: usize, len: usize) -> *mut u8 {
+    if len == 0 { ptr::dangling_mut() } else { ptr::with_exposed_provenance_mut(address) }
+}
+
+#[pyclass(module = "pinpool._native")]
+pub struct Checkpoint(checkpoint::Checkpoint);
+
+#[pymethods]
+impl Checkpoint {
+    #[new]
+    fn new(py: Python<'_>, path: PathBuf) -> PyResult<Checkpoint> {
+        py.detach(|| checkpoint::Checkpoint::open(path)).map(Checkpoint).map_err(exception)
+    }
+
+    fn tensors(&self) -> Vec<(&str, String, Vec<usize>)> {
+        self.0
+            .tensors()
+            .map(|(name, dtype, shape)| (name, dtype.to_string(), shape.into()))
+            .collect()
+    }
+
+    /// Returns the bytes that are left to load.
+    fn retain(&mut self, names: HashSet<String>) -> usize {
+        self.0.retain(|name| names.contains(name));
+        self.0.bytes()
+    }
+
+    /// `allocate` gives the address and length of a new tensor: on the link's GPU, or on the host if there is none.
+    fn load(
+        &self,
+        py: Python<'_>,
+        allocate: Py<PyAny>,
+        link: Option<Link>,
+        progress: Py<PyAny>,
+    ) -> PyResult<()> {
+        let address = |name: &str, len| -> WorkResult<usize> {
+            let made: (usize, usize) =
+                Python::attach(|py| allocate.call1(py, (name,))?.extract(py))?;
+            if made.1 == len {
+                Ok(made.0)
+            } else {
+                Err(format!("{name:?} has another length").into())
+            }
+        };
+        let mut reported = Instant::now();
+        let report = |done: usize| {
+            if reported.elapsed() >= REPORT_EVERY {
+                Python::attach(|py| {
+                    py.check_signals().and_then(|()| progress.call1(py, (done,)).map(drop))
+                })?;
+                reported = Instant::now();
+            }
+            Ok(())
+        };
+        let load = || match link.as_ref().map(open).transpose()? {
+            Some((pool, stream)) => {
+                // SAFETY: the tensor has that many bytes, and PyTorch has just allocated it on this stream.
+                let span = |name: &str, len| unsafe {
+                    Ok(DeviceSpan::from_raw_parts(address(name, len)? as u64, len, &stream))
+                };
+                self.0.load_into(span, pool, &stream, report).map(drop)
+            }
+            None => {
+                // SAFETY: the tensor has that many bytes, and nothing else has it until the load has ended.
+                let bytes = |name: &str, len| unsafe {
+                    Ok(slice::from_raw_parts_mut(bytes_at(address(name, len)?, len), len))
+                };
+                self.0.load_on_host(bytes, report).map(drop)
+            }
+        };
+        py.detach(load).map_err(exception)
+    }
+}
+
+/// The start of a file, and the order of its tensors, from the name, type, shape and length of each.
+#[pyfunction]
+pub fn header(
+    tensors: Vec<(String, Bound<'_, PyAny>, Vec<usize>, usize)>,
+    metadata: Option<HashMap<String, String>>,
+) -> PyResult<(Cow<'static, [u8]>, Vec<usize>)> {
+    let sized = tensors.iter().map(|(name, dtype, shape, len)| {
+        Ok((
+            &**name,
+            Tensor { dtype: pythonize::depythonize(dtype)?, shape: shape.clone(), data: *len },
+        ))
+    });
+    let sized = sized.collect::<PyResult<Vec<_>>>()?;
+    let (bytes, order) = checkpoint::header(sized, metadata.as_ref()).map_err(exception)?;
+    Ok((bytes.into(), order))
+}
+
+/// It is `None` once it is closed.
+#[pyclass(module = "pinpool._native")]
+pub struct Replacement(Option<checkpoint::Replacement>);
+
+#[pymethods]
+impl Replacement {
+    #[new]
+    fn new(py: Python<'_>, path: PathBuf) -> PyResult<Replacement> {
+        Ok(Replacement(Some(py.detach(|| checkpoint::Replacement::new(path)).map_err(exception)?)))
+    }
+
+    /// Adds bytes of the link's GPU, or of the host if there is none.
+    fn write(
+        &mut self,
+        py: Python<'_>,
+        address: usize,
+        size: usize,
+        link: Option<Link>,
+    ) -> PyResult<()> {
+        let file = self.0.as_mut().ok_or_else(|| PyValueError::new_err("the file is closed"))?;
+        // SAFETY: the caller keeps the bytes, and those on a GPU are ordered on the link's stream.
+        let write = || unsafe {
+            match link.as_ref().map(open).transpose()? {
+                Some((pool, stream)) => file.download(
+                    &[&DeviceSpan::from_raw_parts(address as u64, size, &stream)],
+                    pool,
+                    &stream,
+                ),
+                None => file.write(slice::from_raw_parts(bytes_at(address, size), size)),
+            }
+        };
+        py.detach(write).map_err(exception)
+    }
+
+    fn close(&mut self, py: Python<'_>, commits: bool) -> PyResult<()> {
+        let file = self.0.take();
+        py.detach(|| file.filter(|_| commits).map_or(Ok(()), checkpoint::Replacement::commit))
+            .map_err(exception)
+    }
+}
