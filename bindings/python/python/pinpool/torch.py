@@ -4,5 +4,6 @@ from ._background import save_async
 from ._files import load_file, save_file
 from ._install import activity, install, stats
 from ._loader import DataLoader
+from ._offload import offload
 
-__all__ = ["DataLoader", "activity", "install", "load_file", "save_async", "save_file", "stats"]
+__all__ = ["DataLoader", "activity", "install", "load_file", "offload", "save_async", "save_file", "stats"]

@@ -1,0 +1,178 @@
+"""Whole models on a GPU: moving, loading, saving and offloading them. See docs/benchmarks.md.
+
+    python models.py JOB [--installed] [--checkpoint FILE]
+
+Each job wants a process of its own. It needs transformers and psutil, and 20 GB free for temporary files.
+"""
+
+import argparse
+import os
+import statistics
+import tempfile
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import pinpool.torch
+import psutil
+import torch
+
+
+def seconds(work: Callable[[], object]) -> float:
+    """Freeing the result is not timed."""
+    torch.cuda.synchronize()
+    start, _result = time.perf_counter(), work()
+    torch.cuda.synchronize()
+    return time.perf_counter() - start
+
+
+def row(name: str, *figures: object) -> None:
+    print(name, *(f"{x:.4g}" if isinstance(x, float) else x for x in figures), sep="\t", flush=True)
+
+
+def llama(kind: str, layers: int, words: int) -> tuple[Any, int]:
+    """A model with the layers of Llama 3 8B and random weights, on the GPU, and its bytes."""
+    import transformers
+
+    sizes = {"hidden_size": 4096, "intermediate_size": 14336, "num_key_value_heads": 8}
+    config = transformers.LlamaConfig(vocab_size=words, num_hidden_layers=layers, use_cache=False, **sizes)
+    transformers.logging.disable_progress_bar()
+    torch.set_default_dtype(torch.bfloat16)
+    with torch.device("cuda"):
+        model = getattr(transformers, kind)(config).eval().requires_grad_(False)
+    return model, sum(weight.nbytes for weight in model.parameters())
+
+
+def host_used() -> int:
+    return int(psutil.virtual_memory().total - psutil.virtual_memory().available)
+
+
+def moves(folder: Path) -> None:
+    """Plain PyTorch and transformers, for a run with `--installed` and one without. Each is done twice."""
+    model, size = llama("LlamaForCausalLM", 14, 128256)
+    model.save_pretrained(folder)
+    state = {str(n): torch.rand(32 << 20, device="cuda") for n in range(32)}
+    jobs: dict[str, Callable[[], object]] = {
+        "to(cpu)": lambda: model.to("cpu"),
+        "to(cuda)": lambda: model.to("cuda"),
+        "from_pretrained": lambda: model.from_pretrained(folder, device_map="cuda"),
+        "torch.save, 2.1 GB": lambda: torch.save(state, folder / "state.pt"),
+        "torch.load, 2.1 GB": lambda: torch.load(folder / "state.pt", "cuda", mmap=True),
+    }
+    times = [[seconds(job) for job in jobs.values()] for _ in range(2)]
+    for name, *both in zip(jobs, *times, strict=True):
+        row(f"{name}, s", *both)
+
+
+def loads(path: Path) -> None:
+    size = path.stat().st_size
+    torch.zeros(1, device="cuda")
+    for device in ("cuda", "cpu"):
+        times = [seconds(lambda: pinpool.torch.load_file(path, device)) for _ in range(4)]  # noqa: B023
+        row(f"load_file to {device}, GB/s", *(size / 1e9 / each for each in times))
+
+
+def saves(folder: Path) -> None:
+    state = dict(list(llama("LlamaModel", 18, 8192)[0].state_dict().items())[:82])
+    size, before = sum(tensor.nbytes for tensor in state.values()), host_used()
+    layer = torch.nn.TransformerEncoderLayer(1024, 16, 4096, batch_first=True, device="cuda")
+    model, batch = torch.nn.TransformerEncoder(layer, 6), torch.rand(8, 512, 1024, device="cuda")
+    optimizer = torch.optim.AdamW(model.parameters())
+
+    def train(is_done: Callable[[], bool]) -> float:
+        """The mean time of a step."""
+        start, steps = time.perf_counter(), 0
+        while not is_done() or not steps:
+            optimizer.zero_grad()
+            (loss := model(batch).mean()).backward()
+            optimizer.step()
+            steps += loss.item() is not None
+        return (time.perf_counter() - start) / steps
+
+    def save(name: str, meanwhile: Callable[[Callable[[], bool]], float]) -> tuple[float, float, float]:
+        start = time.perf_counter()
+        saving = pinpool.torch.save_async(state, folder / name)
+        stop, result = time.perf_counter() - start, meanwhile(saving.done)
+        saving.result()
+        return stop, time.perf_counter() - start, result
+
+    def clear() -> None:
+        for file in folder.iterdir():
+            file.unlink()
+        os.sync()
+
+    def write_from_host() -> None:
+        with open(folder / "plain", "wb") as file:
+            file.write(on_host.numpy().data)
+            file.flush()
+            os.fsync(file.fileno())
+
+    torch.cuda.synchronize()
+    stop, synced, held = save("first.safetensors", lambda _: (host_used() - before) / size)
+    row(f"the first save of {size / 1e9:.2f} GB: stop, s; synced, s; host memory", stop, synced, held)
+    pinpool.torch.install()
+    on_gpu = torch.randint(256, (size,), dtype=torch.uint8, device="cuda")
+    on_host = torch.empty(size, dtype=torch.uint8, pin_memory=True)
+    row("one pinned download, s", statistics.median(seconds(lambda: on_host.copy_(on_gpu)) for _ in range(3)))
+    for _ in range(2):
+        clear()
+        row("writing and syncing from host memory, s", seconds(write_from_host))
+        clear()
+        row("a later save: stop, s; synced, s", *save("later.safetensors", lambda _: 0)[:2])
+    train(lambda: True)
+    for name in ("state.safetensors", "state.pt"):
+        clear()
+        until = time.perf_counter() + 1.5
+        alone = train(lambda: time.perf_counter() > until)  # noqa: B023
+        stop, synced, beside = save(name, train)
+        row(
+            f"{name}: stop, s; synced, s; a step alone and beside it, ms",
+            stop,
+            synced,
+            1e3 * alone,
+            1e3 * beside,
+        )
+
+
+def offloads(_: Path) -> None:
+    model, size = llama("LlamaModel", 18, 8192)
+    prompts = [torch.randint(8192, shape, device="cuda") for shape in ((1, 16), (4, 4096))]
+    expected = [model(prompt).last_hidden_state.cpu() for prompt in prompts]
+
+    def passes(name: str) -> None:
+        for prompt, right in zip(prompts, expected, strict=True):
+            torch.cuda.empty_cache()
+            torch.cuda.reset_peak_memory_stats()
+            times = sorted(seconds(lambda: model(prompt)) for _ in range(5))  # noqa: B023
+            assert torch.equal(model(prompt).last_hidden_state.cpu(), right)
+            on_gpu = torch.cuda.max_memory_reserved() / 1e9
+            row(f"{name}, {prompt.numel()} tokens: least and median, s; GPU, GB", times[0], times[2], on_gpu)
+
+    passes("resident")
+    on_host = torch.empty(1 << 30, dtype=torch.uint8, pin_memory=True)
+    link = min(seconds(on_host.cuda) for _ in range(3))
+    row(f"{size / 1e9:.2f} GB at the link's rate, s", link * size / len(on_host))
+    before, handles = host_used(), []
+    model.cpu()
+    largest = sum(weight.nbytes for weight in model.layers[0].parameters())
+    for name, budget in {"default": None, "half": size // 2, "least": largest + 4096}.items():
+        took = seconds(lambda: handles.append(pinpool.torch.offload(model, "cuda", budget)))  # noqa: B023
+        row(f"{name}: set-up, s; host memory", took, (host_used() - before) / size)
+        passes(name)
+        handles.pop().remove()
+
+
+if __name__ == "__main__":
+    jobs = {job.__name__: job for job in (moves, loads, saves, offloads)}
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("job", choices=jobs)
+    parser.add_argument("--installed", action="store_true", help="call install() first")
+    parser.add_argument("--checkpoint", type=Path, help="the file that `loads` reads")
+    options = parser.parse_args()
+    if (options.job == "loads") != bool(options.checkpoint):
+        parser.error("--checkpoint goes with the job `loads`")
+    if options.installed:
+        pinpool.torch.install()
+    with tempfile.TemporaryDirectory() as scratch:
+        jobs[options.job](options.checkpoint or Path(scratch))
