@@ -25,17 +25,19 @@ function job(title, unit, us, ours, peer, theirs,    most, y) {
 }
 /^\|/ { rows++; for (c = 2; c < NF; c++) cell[rows, c - 1] = $c }
 END {
-  print "<svg xmlns=\"http://www.w3.org/2000/svg\" width=\"730\" height=\"340\" font-family=\"sans-serif\" font-size=\"13\">"
+  print "<svg xmlns=\"http://www.w3.org/2000/svg\" width=\"730\" height=\"406\" font-family=\"sans-serif\" font-size=\"13\">"
   print "<rect width=\"100%\" height=\"100%\" fill=\"white\"/>"
-  job("Memory held for a trace of LLM requests, over its live bytes (shorter is better)", "times",
-    "pinpool", figure("Grown from empty", 3), "PyTorch", figure("The same: PyTorch", 3))
-  job("Pinning a tensor of 4.5 GiB (shorter is better)", "s",
-    "pinpool", figure("Making one of 4.5", 4), "PyTorch, tuned", figure("Making one of 4.5", 3))
+  job("Moving a model of 8 GB to the host, with one line added (shorter is better)", "s",
+    "install()", figure("`model.to(\"cpu", 3), "PyTorch", figure("`model.to(\"cpu", 2))
+  job("Loading it with from_pretrained, the first time (shorter is better)", "s",
+    "install()", figure("`from_pretrained", 3), "PyTorch", figure("`from_pretrained", 2))
+  job("Feeding records to the GPU through a loader that Accelerate prepared", "GB/s",
+    "install()", figure("The same through Accelerate", 3), "PyTorch", figure("The same through Accelerate", 2))
   job("Loading a cached checkpoint, after the first time", "GB/s",
-    "pinpool", figure("pinpool, `Checkpoint", 3), "instanttensor", figure("instanttensor", 3))
-  job("Feeding records to the GPU through a DataLoader", "GB/s",
-    "pinpool", figure("Records of 147", 3), "PyTorch", figure("Records of 147", 2))
-  job("Restoring KV cache pages of 4 KiB a layer", "GB/s",
-    "pinpool", figure("32 pages of 64", 2), "cuMemcpyBatchAsync", figure("The same, by `cuMemcpyBatchAsync`", 2))
+    "load_file", figure("pinpool, `load_file", 3), "instanttensor", figure("instanttensor", 3))
+  job("How long the first save of 4 GB stops training (shorter is better)", "s",
+    "save_async", figure("The caller stops", 2), "async_save of PyTorch", figure("The caller stops", 3))
+  job("A short forward pass of a model of 8 GB in 1 GB of the GPU (shorter is better)", "s",
+    "offload", figure("`offload`, by default", 2), "diffusers", figure("diffusers", 2))
   print "</svg>"
 }' "$(dirname "$0")/benchmarks.md"
