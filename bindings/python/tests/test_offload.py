@@ -280,7 +280,29 @@ def test_a_backward_pass_is_refused(device, loss):
             total.backward()
 
 
-def test_a_custom_function_of_a_weight_is_refused_its_gradient(device):
+@pytest.mark.parametrize(
+    "work",
+    [
+        lambda self, x: Scaled.apply(x, self.layers[0].up.bias),
+        lambda self, x: Scaled.apply(self.layers[1](x), self.layers[0].up.bias),
+        lambda self, x: self.shift(x),
+    ],
+)
+def test_a_backward_pass_through_the_model_is_refused_before_any_gradient_is_made(device, work):
+    model, x = Stack(), torch.rand(5, WIDTH, device=device, requires_grad=True)
+    model.shift = nn.Linear(WIDTH, WIDTH)
+    model.shift.forward, model.forward = lambda x: x + model.shift.bias, lambda x: (x, {0: work(model, x)})
+    offload(model, device)
+    with torch.enable_grad():
+        passed_on, made = model(x * 2)
+        with pytest.raises(RuntimeError, match="is for inference"):
+            made[0].sum().backward()
+        assert all(each.grad is None for each in (x, *model.parameters()))
+        passed_on.sum().backward()
+    assert torch.equal(x.grad, torch.full_like(x, 2))
+
+
+def test_a_custom_function_outside_the_model_is_refused_a_weights_gradient(device):
     model, _, x = twins(Stack, device)
     offload(model, device)
     # On a GPU, autograd sees that the weight's data is on the host before any hook of ours runs.

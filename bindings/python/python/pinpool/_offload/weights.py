@@ -91,7 +91,10 @@ def hand_out(weight: Absent) -> torch.Tensor:
 
 
 def call(streamer: Streamer, frame: Frame, forward: Callable[[], Any]) -> Any:
-    """Calls a module with its parameters present, or the whole model, which holds none by itself."""
+    """Calls a module with its parameters present, or the whole model, which holds none by itself.
+
+    A backward pass is refused at the outputs, since a custom function reads weights past all our hooks.
+    """
 
     def lend(parameter: Any) -> None:
         home = parameter._pinpool_home
@@ -107,7 +110,14 @@ def call(streamer: Streamer, frame: Frame, forward: Callable[[], Any]) -> Any:
                     lend(parameter)
         return forward()
 
-    return streamer.run(frame, lend_and_call) if frame.need else streamer.run_whole(forward)
+    # Autograd numbers the nodes of a thread as it makes them, so a lower number is of an input passed on.
+    first_node = torch.autograd._get_sequence_nr()  # type: ignore[attr-defined]
+    result = streamer.run(frame, lend_and_call) if frame.need else streamer.run_whole(forward)
+    for output in tree_leaves(result) if torch.is_grad_enabled() else ():
+        node: Any = output.grad_fn if isinstance(output, torch.Tensor) else None
+        if node is not None and node._sequence_nr() >= first_node:
+            node.register_prehook(refuse_backward)
+    return result
 
 
 def _absent(home: Home, requires_grad: bool) -> Absent:
