@@ -386,7 +386,7 @@ def test_ctrl_c_at_any_call_leaves_the_model_whole(device):
 
 
 @pytest.mark.filterwarnings("ignore")
-def test_other_ways_to_differentiate_or_trace_are_right_or_refused(device):
+def test_other_ways_to_differentiate_or_export_are_right_or_refused(device):
     model, resident, x = twins(Stack, device)
     offload(model, device)
     assert all(map(torch.equal, *(torch.func.jvp(each, (x,), (x,)) for each in (model, resident))))
@@ -395,7 +395,6 @@ def test_other_ways_to_differentiate_or_trace_are_right_or_refused(device):
         lambda: model(x).sum().backward(inputs=[weight]),
         lambda: torch.autograd.grad((x @ weight).sum(), weight, allow_unused=True),
         lambda: torch.autograd.forward_ad.make_dual(weight, torch.ones_like(weight)),
-        lambda: torch.jit.trace(lambda x: model(x), x),
         lambda: torch.export.export(model, (x,)),
     ]:
         with torch.enable_grad(), torch.autograd.forward_ad.dual_level():
@@ -405,17 +404,21 @@ def test_other_ways_to_differentiate_or_trace_are_right_or_refused(device):
 
 
 @pytest.mark.filterwarnings("ignore")
-def test_pytorchs_own_transformer_with_padding_and_scripted_layers(device):
-    def make():
-        layers = nn.ModuleList(
-            [nn.Transformer(WIDTH, 2, 3, 1, 8, batch_first=True), torch.jit.script(Layer())]
-        )
-        return layers.eval()
-
-    model, resident, x = twins(make, device)
+def test_pytorchs_own_transformer_with_padding(device):
+    model, resident, x = twins(lambda: nn.Transformer(WIDTH, 2, 3, 1, 8, batch_first=True).eval(), device)
     handle, padding = offload(model, device, least(model, device)), torch.arange(5, device=device)[None] > 2
-    ours, theirs = (m[1](m[0](x[None], x[None], src_key_padding_mask=padding)) for m in (model, resident))
+    ours, theirs = (each(x[None], x[None], src_key_padding_mask=padding) for each in (model, resident))
     assert torch.equal(ours, theirs) and handle.stats()["peak"] <= handle.stats()["budget"]
+
+
+@pytest.mark.skipif(not hasattr(torch.jit, "script"), reason="this PyTorch has no TorchScript")
+@pytest.mark.filterwarnings("ignore")
+def test_a_scripted_layer_is_right_and_tracing_is_refused(device):
+    model, resident, x = twins(lambda: nn.Sequential(Layer(), torch.jit.script(Layer())), device)
+    handle = offload(model, device, LAYER)
+    assert torch.equal(model(x), resident(x)) and handle.stats()["peak"] == LAYER
+    with pytest.raises(RuntimeError, match="is for inference"):
+        torch.jit.trace(lambda x: model(x), x)
 
 
 def test_no_weights_linger_in_autocast_or_after_an_operation_on_many(device):
