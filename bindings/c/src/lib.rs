@@ -182,11 +182,18 @@ pub unsafe extern "C" fn pinpool_free(block: *mut c_void) -> PinpoolStatus {
     report(|| Ok(unsafe { RawBlocks::global().free(block.addr()) }?))
 }
 
-fn for_staging(pool: Option<&PinpoolPool>) -> Result<&Pool, Failure> {
-    match &given(pool, "pool")?.0 {
-        Kind::Host(pool) => Ok(pool),
-        Kind::Device(_) => Err(invalid("this is a device pool; a copy goes through a host pool")),
-    }
+/// # Safety
+///
+/// As for [`RawCopy::run`], with a stream of `device`.
+unsafe fn stage(pool: Option<&PinpoolPool>, copy: RawCopy, device: c_int) -> PinpoolStatus {
+    report(|| {
+        let context = RawBlocks::global().context(ordinal(device)?)?;
+        let Kind::Host(pool) = &given(pool, "pool")?.0 else {
+            return Err(invalid("this is a device pool; a copy goes through a host pool"));
+        };
+        // SAFETY: the caller answers for both sides and the stream.
+        Ok(unsafe { copy.run(pool, &context) }?)
+    })
 }
 
 /// Copies ordinary memory to memory of `device`, several times faster than `cudaMemcpy` does. The copy
@@ -203,12 +210,8 @@ pub unsafe extern "C" fn pinpool_upload(
     stream: *mut c_void,
 ) -> PinpoolStatus {
     let (host, on_device, stream) = (from.cast_mut(), to.addr() as u64, stream.cast());
-    report(|| {
-        let context = RawBlocks::global().context(ordinal(device)?)?;
-        let copy = RawCopy { host, on_device, bytes, stream, is_upload: true };
-        // SAFETY: the caller gives both sides, and a stream of that device.
-        Ok(unsafe { copy.run(for_staging(pool)?, &context) }?)
-    })
+    // SAFETY: the caller gives both sides, and a stream of that device.
+    unsafe { stage(pool, RawCopy { host, on_device, bytes, stream, is_upload: true }, device) }
 }
 
 /// Copies memory of `device` to ordinary memory, as `pinpool_upload` does the other way.
@@ -222,12 +225,8 @@ pub unsafe extern "C" fn pinpool_download(
     stream: *mut c_void,
 ) -> PinpoolStatus {
     let (host, on_device, stream) = (to, from.addr() as u64, stream.cast());
-    report(|| {
-        let context = RawBlocks::global().context(ordinal(device)?)?;
-        let copy = RawCopy { host, on_device, bytes, stream, is_upload: false };
-        // SAFETY: the caller gives both sides, and a stream of that device.
-        Ok(unsafe { copy.run(for_staging(pool)?, &context) }?)
-    })
+    // SAFETY: the caller gives both sides, and a stream of that device.
+    unsafe { stage(pool, RawCopy { host, on_device, bytes, stream, is_upload: false }, device) }
 }
 
 /// Gives wholly free chunks back to the driver, until at most `keep` bytes are reserved. That can

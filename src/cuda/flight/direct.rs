@@ -48,21 +48,22 @@ pub(crate) fn is_pageable(address: usize, context: &CudaContext) -> Result<bool>
     Ok(pointer_info(context, address as *const u8)?.kind == MemoryKind::Pageable)
 }
 
-/// Refuses the bare addresses of a copy that cannot be right, such as two that were swapped.
+/// Refuses the bare addresses of a copy that cannot be right, such as two that were swapped. Otherwise it
+/// says whether the host's side is pageable.
 pub(crate) fn check_sides(
     host: usize,
     device: u64,
     bytes: usize,
     context: &CudaContext,
-) -> Result<()> {
-    let is_on_device = pointer_info(context, host as *const u8)?.kind == MemoryKind::Device;
-    if host == 0 || is_on_device || bytes > isize::MAX as usize {
+) -> Result<bool> {
+    let kind = pointer_info(context, host as *const u8)?.kind;
+    if host == 0 || kind == MemoryKind::Device || bytes > isize::MAX as usize {
         return Err(Error::invalid(format!("the host has no {bytes} bytes at {host:#x}")));
     }
     if is_pageable(device as usize, context)? {
         return Err(Error::invalid(format!("{device:#x} is not a GPU's memory")));
     }
-    Ok(())
+    Ok(kind == MemoryKind::Pageable)
 }
 
 pub(crate) fn fill<T>(

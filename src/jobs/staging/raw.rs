@@ -47,7 +47,7 @@ pub struct RawCopy {
 impl RawCopy {
     /// Whether [`run`](Self::run) would be faster than the driver now. It would not be if the host's
     /// side is pinned, if the pool is full, or where [`Pool::upload_slice`] leaves a copy to the driver.
-    /// It is also false if the copy would be refused, as on a capturing stream.
+    /// It is also false on a capturing stream.
     ///
     /// # Safety
     ///
@@ -83,8 +83,8 @@ impl RawCopy {
             return Ok(());
         }
         let rows = Rows::one(self.host.expose_provenance(), self.on_device, bytes);
-        direct::check_sides(self.host.addr(), self.on_device, bytes, context)?;
-        if !direct::is_pageable(self.host.addr(), context)? {
+        let is_pageable = direct::check_sides(self.host.addr(), self.on_device, bytes, context)?;
+        if !is_pageable {
             // Work on the stream can be using such memory, and the workers would not wait for it.
             // SAFETY: the caller keeps both sides, and orders their other uses on this stream.
             return unsafe { Submission::open(&stream)?.copy_and_wait(self.direction(), rows) };
