@@ -6,6 +6,7 @@ import os
 import signal
 import threading
 import time
+import weakref
 
 import pytest
 from conftest import needs_gpu
@@ -137,6 +138,20 @@ def test_ctrl_c_stops_a_load_of_one_large_tensor_while_python_runs_and_nothing_s
     with pytest.raises(KeyboardInterrupt) as raised:
         load_file(path, device, progress=lambda done, _: seen.append(done))
     assert raised and max(seen) < size and torch.cuda.memory_reserved() == before
+
+
+def test_the_error_of_a_failed_load_keeps_none_of_its_tensors(tmp_path, device, monkeypatch):
+    save_file({"a": torch.ones(9), "b": torch.ones(9)}, path := tmp_path / "file")
+    made, empty = [], torch.empty
+
+    def noting(*args, **kwargs):
+        made.append(weakref.ref(tensor := empty(*args, **kwargs)))
+        return tensor
+
+    monkeypatch.setattr(torch, "empty", noting)
+    with pytest.raises(ZeroDivisionError) as raised:
+        load_file(path, device, progress=lambda *_: 1 / 0)
+    assert raised.traceback and [each() for each in made] == [None, None]
 
 
 def test_an_interrupted_save_leaves_the_older_file(tmp_path, device):
