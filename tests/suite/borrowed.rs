@@ -100,9 +100,15 @@ tests!(
         let mut pinned = filled(&pool, 0, 4 * MIB);
         let from_pinned = copy(&mut pinned, true);
         assert!(!gains(from_pinned));
+        let (nines, host) = (filled(&pool, 9, 4 * MIB), from_pinned.host.expose_provenance());
+        let (handle, gate) = (stream.expose_provenance(), Gate::shut(&theirs.stream));
         let filling = pinned.download(&span, &theirs.stream).unwrap();
-        filled(&pool, 9, 4 * MIB).upload(&mut span, &theirs.stream).unwrap();
-        run(from_pinned).unwrap();
+        nines.upload(&mut span, &theirs.stream).unwrap();
+        gate.holds_back(|| {
+            let host = std::ptr::with_exposed_provenance_mut(host);
+            let stream = std::ptr::with_exposed_provenance_mut(handle);
+            run(RawCopy { host, on_device, bytes: 4 * MIB, stream, is_upload: true }).unwrap();
+        });
         assert!(theirs.read(&span) == data);
         drop(filling);
 

@@ -174,5 +174,13 @@ tests!(
         assert_says(&error, &["model.safetensors"]);
         assert_eq!(fs::read(&path).unwrap(), b"the older file");
         assert_eq!(fs::read_dir(&folder).unwrap().count(), 1);
+
+        // A write that fails adds nothing, though some of its bytes had reached the file.
+        let mut new = checkpoint::Replacement::new(&path).unwrap();
+        new.write(b"first, ").unwrap();
+        refused!(new.write(&data), Error::File { .. });
+        refused!(new.download(&[&tensor.data], &pool, &stream), Error::File { .. });
+        new.write(b"last").and_then(|()| new.commit()).unwrap();
+        assert!(fs::read(&path).unwrap() == b"first, last");
     }
 );

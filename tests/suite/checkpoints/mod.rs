@@ -286,6 +286,29 @@ tests!(
         );
         let short = checkpoint.load_on_host(|_, len| Ok(vec![0; len / 2]), |_| Ok(()));
         assert_says(&short.unwrap_err(), &["buffer"]);
+        let direct = Checkpoint::open_direct(&folder).unwrap().load_on_host(allocate, |_| Ok(()));
+        assert_says(&refused!(direct, Error::Invalid { .. }), &["direct reads"]);
+    }
+
+    #[needs(Driver)]
+    fn a_load_to_the_gpu_stops_at_the_callers_error_and_gives_its_leases_back() {
+        let ((pool, stream), folder, mut reports) = (setup(MIB), sharded(&model()), 0);
+        let allocate = |_: &str, len: usize| Ok(stream.alloc_zeros::<u8>(len.max(1))?);
+        let stop = |_| {
+            reports += 1;
+            Err("stop".into())
+        };
+        let loaded = Checkpoint::open(&folder).unwrap().load_into(allocate, &pool, &stream, stop);
+        assert_says(&refused!(loaded, Error::Work { .. }), &["stop"]);
+        assert_eq!((reports, pool.stats().leased), (1, 0));
+    }
+
+    #[needs(Nothing)]
+    fn a_header_is_refused_if_its_lengths_overflow() {
+        let (names, len) = (Vec::from_iter((0..17).map(|n| n.to_string())), usize::MAX / 16);
+        let long = || Tensor { dtype: Dtype::U8, shape: vec![len], data: len };
+        let header = pinpool::checkpoint::header(names.iter().map(|name| (&**name, long())), None);
+        assert_says(&refused!(header, Error::Invalid { .. }), &["overflow"]);
     }
 
     #[needs(Nothing)]

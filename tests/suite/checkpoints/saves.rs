@@ -214,6 +214,13 @@ tests!(
     fn save_to_a_bare_name() {
         std::env::set_current_dir(std::env::var_os("FOLDER").unwrap()).unwrap();
         (0..2).for_each(|_| save_new(Path::new("w"), &format()).unwrap());
+
+        // The name keeps its meaning if the program moves on before the commit.
+        let (folder, elsewhere) = (std::env::current_dir().unwrap(), new_folder());
+        let mut file = Replacement::new("later").unwrap();
+        std::env::set_current_dir(&elsewhere).unwrap();
+        file.write(b"bytes").and_then(|()| file.commit()).unwrap();
+        assert_eq!(fs::read(folder.join("later")).unwrap(), b"bytes");
     }
 
     #[needs(Driver)]
