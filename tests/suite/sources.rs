@@ -28,32 +28,54 @@ tests!(
         }
     }
 
-    #[needs(StandIn)]
-    fn auto_maps_pieces_only_where_that_is_known_to_be_safe() {
-        let maps_pieces = |setting: &str, limit| {
-            ["devices 1", setting].into_iter().for_each(|command| _ = sim(command));
-            let (before, pool) = (sim("calls cuMemMap"), build(Source::Auto, limit).unwrap());
-            assert_all(&filled(&pool, 7, MIB), 7);
-            assert_eq!(pool.stats().limit, limit);
-            let after = sim("calls cuMemMap");
-            sim("reset");
-            after > before
+    /// vLLM, for one, reaches pinned memory from its kernels through this call.
+    #[needs(Driver)]
+    fn the_driver_gives_the_right_device_address_for_any_byte_of_any_source_but_expandable() {
+        let is_right = |source| {
+            let (context, pool) = (context(), build(source, GIB).unwrap());
+            let leases = [100, 4096, 300_000, 5 * MIB, 40 * MIB].map(|len| filled(&pool, 1, len));
+            context.bind_to_thread().unwrap();
+            leases.iter().flat_map(|lease| [&lease[0], &lease[lease.len() - 1]]).all(|byte| {
+                let (host, mut seen) = (std::ptr::from_ref(byte).cast_mut(), 0);
+                // SAFETY: `seen` outlives the call, and the address is only looked up.
+                unsafe {
+                    cudarc::driver::sys::cuMemHostGetDevicePointer_v2(&mut seen, host.cast(), 0)
+                }
+                .result()
+                .unwrap();
+                seen == host.addr() as u64
+            })
         };
-        assert_eq!(maps_pieces("heal", GIB + 4096), cfg!(target_os = "linux"));
-        assert!(!maps_pieces("heal", 63 * MIB));
-        for doubt in
-            ["devices 2", "version 12080", "attribute 141 0", "fail cuMemAddressReserve 2 0 1"]
-        {
-            assert!(!maps_pieces(doubt, GIB), "{doubt}");
+        assert!([Source::Auto, Source::AllocHost, Source::HugePages].into_iter().all(is_right));
+        assert!(!on_stand_in() || !is_right(Source::Expandable));
+    }
+
+    #[needs(StandIn)]
+    fn auto_has_the_driver_allocate_wherever_registering_is_refused() {
+        for (refusal, tries) in [
+            ("fail cuMemHostRegister_v2 801 0 99", 1),
+            ("fail cuMemHostRegister_v2 800 1 99", 2),
+            ("fail cuMemHostRegister_v2 2 1 1", 3),
+            ("attribute 91 0", 0),
+        ] {
+            ["reset", refusal].into_iter().for_each(|command| _ = sim(command));
+            let (pool, stream) =
+                (build(Source::Auto, GIB).unwrap(), context().new_stream().unwrap());
+            let leases = [1, 2, 3].map(|byte| filled(&pool, byte, 128 * MIB));
+            assert_eq!(sim("calls cuMemHostRegister_v2"), tries, "{refusal}");
+            for (mut lease, byte) in leases.into_iter().zip(1..) {
+                let mut slice = zeros(&stream, MIB);
+                lease.truncate(MIB);
+                lease.upload(&mut slice, &stream).unwrap().wait().unwrap();
+                assert_all(&read(&stream, &slice), byte);
+            }
+            assert_eq!(pool.trim().unwrap(), 384 * MIB, "{refusal}");
         }
     }
 
     #[needs(UnixDriver)]
     fn auto_serves_its_whole_limit_to_the_gpu_and_to_a_forked_child() {
         const LIMIT: usize = 601 * MIB + 4096;
-        if harness::on_stand_in() {
-            sim("devices 1");
-        }
         let (pool, stream) = (build(Source::Auto, LIMIT).unwrap(), context().new_stream().unwrap());
         let (mut leases, mut slice) = (
             [5 * MIB, 544 * MIB].map(|len| pool.lease::<u8>(len).unwrap()),

@@ -116,7 +116,6 @@ macro_rules! functions {
 functions! {
     cuInit(flags: c_uint);
     cuGetErrorName(code: u32, name: *mut *const c_char);
-    cuDriverGetVersion(version: *mut c_int);
     cuDeviceGetCount(count: *mut c_int);
     cuDeviceGetAttribute(value: *mut c_int, attribute: c_uint, device: c_int);
     cuDeviceGetPCIBusId(id: *mut c_char, len: c_int, device: c_int);

@@ -42,19 +42,11 @@ pub fn context(ordinal: usize) -> Result<Arc<CudaContext>> {
     }
 }
 
-pub(crate) fn device_count() -> Result<usize, Fault> {
+fn device_count() -> Result<usize, Fault> {
     let mut count = 0;
     // SAFETY: `count` outlives the call.
     unsafe { cuDeviceGetCount(&mut count)? };
     Ok(count as usize)
-}
-
-/// The newest CUDA that the driver supports, as 1000 times the major version and 10 times the minor.
-pub(crate) fn version() -> Result<i32, Fault> {
-    let mut version = 0;
-    // SAFETY: `version` outlives the call.
-    unsafe { cuDriverGetVersion(&mut version)? };
-    Ok(version)
 }
 
 /// Fails unless memory of one context may be used on this stream.
@@ -73,8 +65,10 @@ pub(crate) fn same_context<'a>(
 
 #[derive(Clone, Copy)]
 pub(crate) enum Attribute {
+    Integrated = 18,
     ConcurrentManagedAccess = 89,
     HostPointerForRegisteredMemory = 91,
+    PageableAccessUsesHostPageTables = 100,
     VirtualMemoryManagement = 102,
     MemoryPools = 115,
     HostNumaId = 134,

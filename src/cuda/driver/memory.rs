@@ -62,7 +62,8 @@ pub(crate) unsafe fn unregister(context: &CudaContext, host: usize) -> Result<()
     unsafe { cuMemHostUnregister(host) }
 }
 
-/// Where kernels of this context see pinned memory.
+/// Where kernels of this context see memory that [`register`] pinned. It is not for other memory: inside
+/// a mapped piece, the driver answers with the start of the piece.
 pub(crate) fn device_address(context: &CudaContext, host: usize) -> Result<u64, Fault> {
     let (_scope, mut address) = (Scope::relaxed(context)?, 0);
     // SAFETY: `address` outlives the call, and `host` is only looked up.

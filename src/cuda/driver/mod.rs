@@ -19,9 +19,7 @@ pub(crate) mod vmm;
 
 pub(crate) use api::check_process;
 pub use context::context;
-pub(crate) use context::{
-    Attribute, attribute, device_count, nearest_numa_node, same_context, version,
-};
+pub(crate) use context::{Attribute, attribute, nearest_numa_node, same_context};
 pub(crate) use current::{RestoreContextOnDrop, Scope, keeping_current};
 pub(crate) use event::{Event, EventRef};
 pub use pointer::{MemoryKind, PointerInfo, pointer_info};

@@ -33,7 +33,10 @@ pub(super) struct Fit {
 
 impl Fit {
     pub(super) fn new(layout: Layout, limit: usize) -> Fit {
-        let large_chunk = layout.step().map_or(usize::MAX, |step| step.max(limit / LARGE_CHUNK));
+        let large_chunk = match layout {
+            Layout::Chunks { step, .. } => step.max(limit / LARGE_CHUNK),
+            Layout::Pieces(_) => usize::MAX,
+        };
         Fit { small_block: limit / SMALL_BLOCK, large_chunk }
     }
 }
@@ -110,9 +113,7 @@ impl Heap {
         let id = if self.would_waste(self.runs.get(best), len) {
             fitting().find(|&id| !self.would_waste(self.runs.get(id), len))?
         } else if self.is_extensible(best) {
-            // A separate chunk is kept whole for the large request that it was made for.
-            let is_better = |&id: &u32| !self.is_extensible(id) && !self.runs.get(id).is_alone();
-            fitting().take(ALTERNATIVES).find(is_better).unwrap_or(best)
+            fitting().take(ALTERNATIVES).find(|&id| !self.is_extensible(id)).unwrap_or(best)
         } else {
             best
         };

@@ -24,30 +24,18 @@ impl Layout {
         Layout::Chunks { step, small_request: policy::SMALL_REQUEST }
     }
 
-    /// Pieces of one length, and no separate chunks.
+    /// Pieces of one length.
     #[cfg(test)]
     pub(crate) fn even(base: usize, len: usize, piece: usize) -> Layout {
-        Layout::Pieces(Pieces { base, len, shortest: piece, longest: piece, chunks_from: None })
+        Layout::Pieces(Pieces { base, len, shortest: piece, longest: piece })
     }
 
     /// What the limit is rounded down to, so that all of it can be used.
     pub(crate) fn granule(self) -> usize {
         match self {
-            Layout::Pieces(Pieces { longest, chunks_from: None, .. }) => longest,
-            _ => PAGE,
+            Layout::Chunks { .. } => PAGE,
+            Layout::Pieces(pieces) => pieces.longest,
         }
-    }
-
-    /// The least step, if there can be separate chunks.
-    pub(super) fn step(self) -> Option<usize> {
-        match self {
-            Layout::Chunks { step, .. } => Some(step),
-            Layout::Pieces(pieces) => pieces.chunks_from.and(Some(pieces.longest)),
-        }
-    }
-
-    pub(super) fn pieces(self) -> Option<Pieces> {
-        if let Layout::Pieces(pieces) = self { Some(pieces) } else { None }
     }
 }
 
@@ -78,21 +66,12 @@ impl Heap {
         let mut free = self.free_chunks();
         free.retain(|chunk| !avoid.overlaps(chunk));
         let room = self.room().saturating_sub(avoid.room());
-        let chunk = self.layout.step().and_then(|step| self.plan_chunk(class, step, &free, room));
-        let pieces = self
-            .layout
-            .pieces()
-            .and_then(|pieces| self.plan_pieces(class.span(), pieces, &free, room, avoid));
-        [pieces, chunk]
-            .into_iter()
-            .flatten()
-            .min_by_key(|plan| (!plan.traded.is_empty(), self.is_slow(&plan.addition)))
-    }
-
-    /// Whether these are so many pieces that a chunk of their own would be better.
-    fn is_slow(&self, addition: &Addition) -> bool {
-        let chunks_from = self.layout.pieces().and_then(|pieces| pieces.chunks_from);
-        matches!((addition, chunks_from), (Addition::Pieces(pieces), Some(from)) if total(pieces) >= from)
+        match self.layout {
+            Layout::Chunks { step, small_request } => {
+                self.plan_chunk(class, (step, small_request), &free, room)
+            }
+            Layout::Pieces(pieces) => self.plan_pieces(class.span(), pieces, &free, room, avoid),
+        }
     }
 
     /// How to add `bytes`, rounded up but within the limit, as one range to an empty heap.
@@ -101,17 +80,18 @@ impl Heap {
         // Rounded as a lease is, so that a lease of the same size fits.
         let class = Class::of(bytes.min(limit))?;
         let bytes = class.size().next_multiple_of(PAGE).min(limit);
-        let covering =
-            |pieces: Pieces| Vec::from_iter(pieces.covering(pieces.base..pieces.base + bytes));
-        let pieces = self.layout.pieces().map(covering).filter(|pieces| total(pieces) <= limit);
-        let pieces = pieces.map(Addition::Pieces).filter(|pieces| !self.is_slow(pieces));
-        pieces.or(Some(Addition::Chunk { wanted: bytes, least: bytes }))
+        Some(match self.layout {
+            Layout::Chunks { .. } => Addition::Chunk { wanted: bytes, least: bytes },
+            Layout::Pieces(pieces) => {
+                Addition::Pieces(pieces.covering(pieces.base..pieces.base + bytes).collect())
+            }
+        })
     }
 
     fn plan_chunk(
         &self,
         class: Class,
-        step: usize,
+        (least_step, small_request): (usize, usize),
         free: &[Range<usize>],
         room: usize,
     ) -> Option<Plan> {
@@ -119,12 +99,8 @@ impl Heap {
         let (traded, room) = trade(free.iter().cloned(), least, room)?;
         let pool = policy::Growing {
             limit: self.limit,
-            least_step: step,
-            small_request: if let Layout::Chunks { small_request, .. } = self.layout {
-                small_request
-            } else {
-                0
-            },
+            least_step,
+            small_request,
             reserved: self.reserved(),
             free_chunks: lens.clone().sum(),
             longest_free_chunk: lens.max().unwrap_or(0),

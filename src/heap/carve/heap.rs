@@ -261,30 +261,29 @@ impl Heap {
             .collect()
     }
 
-    /// The run at the lowest address of each separate chunk, and of the range that holds all pieces.
+    /// The run at the lowest address of each chunk, or of the one range that holds all pieces.
     pub(super) fn first_runs(&self) -> Vec<u32> {
-        let chunks = self.chunks.values().filter_map(|chunk| chunk.first_run);
-        chunks.chain(self.layout.pieces().map(|_| runs::FIRST)).collect()
+        match self.layout {
+            Layout::Chunks { .. } => self.chunks.values().filter_map(|c| c.first_run).collect(),
+            Layout::Pieces(_) => vec![runs::FIRST],
+        }
     }
 
     fn free_chunks_with_runs(&self) -> Vec<(u32, Range<usize>)> {
-        let separate = self.chunks.iter().filter_map(|(&addr, chunk)| {
-            let (id, range) = (chunk.first_run?, addr..addr + chunk.len);
-            let run = self.runs.get(id);
-            (run.state == State::Free && run.range() == range).then_some((id, range))
-        });
+        let Layout::Pieces(pieces) = self.layout else {
+            let if_free = |(&addr, chunk): (&usize, &Chunk)| {
+                let (id, range) = (chunk.first_run?, addr..addr + chunk.len);
+                let run = self.runs.get(id);
+                (run.state == State::Free && run.range() == range).then_some((id, range))
+            };
+            return self.chunks.iter().filter_map(if_free).collect();
+        };
         let pieces_in = |id| {
             let run = self.runs.get(id).range();
-            let inside =
-                self.chunks.range(run.clone()).filter(|(_, chunk)| chunk.first_run.is_none());
+            let inside = self.chunks.range(run.clone());
             let inside = inside.map(move |(&addr, piece)| (id, addr..addr + piece.len));
             inside.filter(move |(_, piece)| piece.end <= run.end)
         };
-        let long_runs = self
-            .layout
-            .pieces()
-            .into_iter()
-            .flat_map(|pieces| self.runs.free_from(pieces.shortest));
-        separate.chain(long_runs.flat_map(pieces_in)).collect()
+        self.runs.free_from(pieces.shortest).flat_map(pieces_in).collect()
     }
 }

@@ -13,8 +13,6 @@ pub(crate) struct Pieces {
     /// The lengths of the first piece and of the last, both powers of two.
     pub(crate) shortest: usize,
     pub(crate) longest: usize,
-    /// If the source also has separate chunks: the growth from which one of those is better.
-    pub(crate) chunks_from: Option<usize>,
 }
 
 impl Pieces {

@@ -5,7 +5,7 @@ use std::{
     ops::Range,
 };
 
-use super::{Block, Class, Heap, growth::trade, runs::State};
+use super::{Block, Class, Heap, Layout, growth::trade, runs::State};
 
 /// Memory that is set aside for one request: a window of addresses, or chunks to trade, or both.
 #[derive(Debug, Default, PartialEq)]
@@ -97,8 +97,7 @@ impl Heap {
             ranges.extend(window);
             Some(Place::new(ranges, needed.saturating_sub(room - self.room())))
         };
-        let new_chunk = || self.layout.step().and_then(|_| by_trading(None, len));
-        let Some(pieces) = self.layout.pieces() else { return new_chunk() };
+        let Layout::Pieces(pieces) = self.layout else { return by_trading(None, len) };
         let windows =
             stretches.iter().filter(|stretch| stretch.range.len() >= len).map(|stretch| {
                 let window = stretch.range.start..stretch.range.start + len;
@@ -109,10 +108,7 @@ impl Heap {
             });
         let mut windows: Vec<_> = windows.collect();
         windows.sort_by_key(|&(missing, _)| missing);
-        windows
-            .into_iter()
-            .find_map(|(missing, window)| by_trading(Some(window), missing))
-            .or_else(new_chunk)
+        windows.into_iter().find_map(|(missing, window)| by_trading(Some(window), missing))
     }
 
     /// The runs that will be free once these blocks have come back.

@@ -232,8 +232,7 @@ impl Runs {
     }
 
     pub(super) fn hole_at(&self, addr: usize) -> Option<u32> {
-        let below = self.holes.range(..=addr).next_back().map(|(_, &id)| id);
-        below.filter(|&id| self.get(id).range().contains(&addr))
+        self.holes.range(..=addr).next_back().map(|(_, &id)| id)
     }
 
     /// Every free run of `len` bytes or more, and perhaps a few just below.

@@ -33,7 +33,7 @@ const ADDRESSES_PER_BYTE: usize = 2;
 
 pub(super) struct Expandable {
     addresses: Reservation,
-    pub(super) pieces: Pieces,
+    pieces: Pieces,
     node: AtomicU32,
     mapped: Mutex<Mapped>,
 }
@@ -74,13 +74,7 @@ impl Expandable {
         let addresses = Reservation::new(context, len)
             .map_err(|fault| fault.allocating("reserving addresses", len))?;
         let mapped = Mapped { pieces: BTreeMap::new(), devices: vec![context.cu_device()] };
-        let pieces = Pieces {
-            base: addresses.base,
-            len,
-            shortest: granule,
-            longest: piece,
-            chunks_from: None,
-        };
+        let pieces = Pieces { base: addresses.base, len, shortest: granule, longest: piece };
         Ok(Expandable { addresses, pieces, node: node.unwrap_or(0).into(), mapped: mapped.into() })
     }
 

@@ -98,6 +98,10 @@ impl Mapped {
         // This stands in for other libraries' allocators, which hold little in a small program.
         Ok(Mapped { pinner, map: Mapping::shared, small_request: MIB, mappings: Mutex::default() })
     }
+
+    pub(super) fn has(&self, chunk_start: usize) -> bool {
+        self.mappings.lock().contains_key(&chunk_start)
+    }
 }
 
 impl Chunks for Mapped {

@@ -53,7 +53,8 @@ pub enum Source {
     HugePages,
     /// Pinned pieces mapped into one range of addresses, for a pool that grows and shrinks while it
     /// is in use. Free memory merges across pieces. It needs a driver for CUDA 12.2 or later.
-    /// `docs/tuning.md` compares its stalls with those of the other sources.
+    /// Other libraries may not take it for ordinary pinned memory: `cudaHostGetDevicePointer` answers
+    /// with the start of a piece, whatever address it is given. `docs/tuning.md` has the rest.
     Expandable,
     /// Unified memory, which migrates on demand or by
     /// [`Lease::prefetch_to_device`](crate::Lease::prefetch_to_device). It needs a device with
@@ -63,10 +64,8 @@ pub enum Source {
     /// still read it, and the fork copies none of it. It needs Linux, and before 6.1 it pins several
     /// times more slowly than `HugePages`.
     Shared,
-    /// The least memory that is known to be safe for any caller. With one GPU in view and a driver for
-    /// CUDA 13 or later, it grows one range as `Expandable` does, and gives a request that lacks 512 MiB
-    /// or more a chunk of `Shared` memory, which pins faster. Otherwise, and under a limit of 64 MiB, it
-    /// is `Shared`. Off Linux it is `AllocHost`. A forked child can read all of it.
+    /// `Shared`, and `AllocHost` for each chunk that cannot be had that way. So it pins quickly where it
+    /// can, and works wherever `AllocHost` does. A forked child can read all of it.
     Auto,
 }
 
@@ -101,9 +100,8 @@ impl Source {
     pub(crate) fn is_mapped(self, context: &CudaContext) -> bool {
         let same_address = driver::Attribute::HostPointerForRegisteredMemory;
         match self {
-            Source::AllocHost | Source::Expandable => true,
-            Source::Auto if !cfg!(target_os = "linux") => true,
-            Source::HugePages | Source::Shared | Source::Auto => {
+            Source::AllocHost | Source::Expandable | Source::Auto => true,
+            Source::HugePages | Source::Shared => {
                 driver::attribute(context, same_address).is_ok_and(|can| can != 0)
             }
             Source::Managed => false,
@@ -122,7 +120,7 @@ impl Source {
             Source::HugePages => Box::new(mapped::Mapped::huge_pages(context, node())),
             Source::Shared => Box::new(mapped::Mapped::shared(context, node())?),
             Source::Expandable => Box::new(expandable::Expandable::new(context, limit, node())?),
-            Source::Auto => auto::open(context, limit, node())?,
+            Source::Auto => auto::open(context, node()),
             _ if numa_node.is_some() => {
                 let problem = format!("{self:?} cannot place memory; use HugePages or Expandable");
                 return Err(Error::config("numa_node", problem));

@@ -61,11 +61,11 @@ export! {
     fn cuInit(sim, flags: u32) {
         std::env::var("SIM_CUDA_INIT").map_or(Ok(()), |code| Err(code.parse().unwrap()))
     }
-    fn cuDriverGetVersion(sim, out: Out<i32>) { put(out, sim.control.version.unwrap_or(13000)) }
+    fn cuDriverGetVersion(sim, out: Out<i32>) { put(out, 13000) }
     fn cuGetErrorName(sim, code: u32, out: Out<*const c_char>) { put(out, name(code)) }
     fn cuGetErrorString(sim, code: u32, out: Out<*const c_char>) { put(out, name(code)) }
 
-    fn cuDeviceGetCount(sim, out: Out<i32>) { put(out, sim.control.devices.unwrap_or(DEVICES as i32)) }
+    fn cuDeviceGetCount(sim, out: Out<i32>) { put(out, DEVICES as i32) }
     fn cuDeviceGet(sim, out: Out<i32>, ordinal: i32) { put(out, device(ordinal)? as i32) }
     fn cuDeviceGetName(sim, out: *mut c_char, len: i32, ordinal: i32) { write_text(out, len, c"sim-cuda") }
     fn cuDeviceGetPCIBusId(sim, out: *mut c_char, len: i32, ordinal: i32) {

@@ -19,9 +19,6 @@ pub(crate) struct Control {
     blocked: i64,
     pub(crate) touched: [i64; DEVICES],
     pub(crate) violations: i64,
-    /// What the driver answers when asked for its number of devices or its version, if not the usual.
-    pub(crate) devices: Option<i32>,
-    pub(crate) version: Option<i32>,
 }
 
 struct Failure {
@@ -104,8 +101,6 @@ pub unsafe extern "C" fn sim_control(command: *const c_char) -> i64 {
             let (code, skip, times) = (number(code) as u32, number(skip), number(times));
             control.failures.push(Failure { name: name.into(), code, skip, times });
         }
-        ["devices", count] => control.devices = Some(number(count) as i32),
-        ["version", version] => control.version = Some(number(version) as i32),
         ["forget", "polls"] => sim.streams.fruitless_polls = 0,
         ["block", name] => control.blocking = Some(name.into()),
         ["heal"] => (control.failures, control.blocking) = (Vec::new(), None),

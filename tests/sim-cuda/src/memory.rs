@@ -211,8 +211,9 @@ export! {
     }
     fn cuMemHostGetDevicePointer_v2(sim, out: Out<usize>, addr: usize, flags: u32) {
         sim.current()?;
-        ensure(sim.memory.find(addr).is_some_and(|found| found.kind.side() == 0), INVALID_VALUE)?;
-        put(out, addr)
+        let found = sim.memory.find(addr).filter(|found| found.kind.side() == 0).ok_or(INVALID_VALUE)?;
+        // For a mapped piece, the real driver succeeds and loses the offset.
+        put(out, if matches!(found.kind, Kind::Piece { .. }) { found.range.start } else { addr })
     }
     fn cuPointerGetAttributes(sim, count: u32, names: *const u32, values: *const *mut u32, addr: usize) {
         let found = sim.memory.find(addr);

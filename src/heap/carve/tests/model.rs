@@ -112,10 +112,10 @@ impl Model {
 /// Leases sizes that `size` picks, under a limit that is often reached, and then gives all back.
 fn run(limit: usize, only_runs: bool, size: fn(&mut fastrand::Rng) -> usize) {
     let pieces = Layout::even(BASE, 2 * limit, limit / 32);
-    let rising = Pieces { shortest: PAGE.max(limit / 512), ..pieces.pieces().unwrap() };
-    let mixed = Pieces { chunks_from: Some(limit / 24), ..rising };
+    let rising =
+        Pieces { base: BASE, len: 2 * limit, shortest: PAGE.max(limit / 512), longest: limit / 32 };
     let chunks = Layout::stepped(STEP.min(limit / 8));
-    for layout in [chunks, pieces, Layout::Pieces(rising), Layout::Pieces(mixed)] {
+    for layout in [chunks, pieces, Layout::Pieces(rising)] {
         let (heap, mut rng) = (Heap::new(layout, limit), fastrand::Rng::with_seed(1));
         let mut model =
             Model { heap, limit, chunks: vec![], held: vec![], next_address: BASE + 4 * limit };
