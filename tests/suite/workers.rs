@@ -52,6 +52,46 @@ tests!(
         });
     }
 
+    /// The attribute 88 alone is set on any recent Linux, where the GPU takes a fault for each page.
+    #[needs(StandIn)]
+    fn nothing_is_staged_for_a_gpu_that_reads_ordinary_memory_at_full_speed() {
+        assume_cores(4);
+        for (attribute, is_staged) in [(18, false), (100, false), (88, true)] {
+            sim("reset");
+            sim(&format!("attribute {attribute} 1"));
+            let (pool, stream) = setup(64 * MIB);
+            upload(&pool, &stream, 1);
+            download(&pool, &stream, &random(2, LEN));
+            assert_eq!(pool.stats().cache_misses > 0, is_staged, "{attribute}");
+        }
+    }
+
+    #[needs(Driver)]
+    fn kept_downloads_into_another_librarys_memory_add_few_mappings() {
+        assume_cores(4);
+        let ((pool, stream), data) = (setup(64 * MIB), random(1, 4 * MIB));
+        let slice = on_device(&stream, &data);
+        let on_device = cudarc::driver::DevicePtr::device_ptr(&slice, &stream).0;
+        let download = || {
+            let mut back = vec![0_u8; data.len()];
+            let (host, bytes) = (back.as_mut_ptr().cast(), back.len());
+            let copy = pinpool::RawCopy {
+                host,
+                on_device,
+                bytes,
+                stream: stream.cu_stream(),
+                is_upload: false,
+            };
+            // SAFETY: both sides are that long, and only this stream has used them.
+            unsafe { copy.run(&pool, stream.context()) }.unwrap();
+            back
+        };
+        let mappings = || fs::read_to_string("/proc/self/maps").unwrap().lines().count();
+        let (_first, before) = (download(), mappings());
+        let kept = [(); 60].map(|()| download());
+        assert!(mappings() < before + 50 && kept.iter().all(|back| *back == data));
+    }
+
     #[needs(Driver)]
     fn many_workers_serve_several_streams_both_ways_at_once() {
         let (pool, stream) = setup(128 * MIB);

@@ -19,7 +19,7 @@ import pinpool.torch
 import torch
 
 TUNED = "pinned_use_cuda_host_register:True,pinned_num_register_threads:8,pinned_use_background_threads:True"
-ALLOCATORS = ["stock", "tuned", "pinpool", "shared"]
+ALLOCATORS = ["stock", "tuned", "pinpool", "expandable"]
 
 
 def pinned(size: int) -> torch.Tensor:
@@ -143,8 +143,8 @@ def main() -> None:
             environment = os.environ | {"PYTORCH_CUDA_ALLOC_CONF": TUNED if name == "tuned" else ""}
             subprocess.run([sys.executable, *sys.argv, "--child", name], env=environment, check=True)
         return
-    if options.child in ("pinpool", "shared"):
-        pinpool.torch.install(source="shared" if options.child == "shared" else None)
+    if options.child in ("pinpool", "expandable"):
+        pinpool.torch.install(source=None if options.child == "pinpool" else options.child)
     torch.zeros(1, device="cuda")
     for name, figure in jobs[options.job](options.traces).items():
         print(

@@ -6,7 +6,9 @@ Each job wants a process of its own. It needs transformers and psutil, and 20 GB
 """
 
 import argparse
+import importlib
 import os
+import shutil
 import statistics
 import tempfile
 import time
@@ -56,13 +58,19 @@ def moves(folder: Path) -> None:
     jobs: dict[str, Callable[[], object]] = {
         "to(cpu)": lambda: model.to("cpu"),
         "to(cuda)": lambda: model.to("cuda"),
+        "to(cpu, non_blocking)": lambda: model.to("cpu", non_blocking=True),
+        "to(cuda, non_blocking)": lambda: model.to("cuda", non_blocking=True),
         "from_pretrained": lambda: model.from_pretrained(folder, device_map="cuda"),
         "torch.save, 2.1 GB": lambda: torch.save(state, folder / "state.pt"),
         "torch.load, 2.1 GB": lambda: torch.load(folder / "state.pt", "cuda", mmap=True),
+        "torch.load without mmap": lambda: torch.load(folder / "state.pt", "cuda"),
     }
     times = [[seconds(job) for job in jobs.values()] for _ in range(2)]
     for name, *both in zip(jobs, *times, strict=True):
         row(f"{name}, s", *both)
+    prompt = torch.arange(16, device="cuda")[None]
+    importlib.import_module("accelerate").cpu_offload(model, execution_device="cuda")
+    row("a pass under cpu_offload, s", *(seconds(lambda: model(prompt)) for _ in range(2)))
 
 
 def loads(path: Path) -> None:
@@ -135,6 +143,69 @@ def saves(folder: Path) -> None:
         )
 
 
+def trained(layers: int) -> tuple[Any, torch.optim.Optimizer]:
+    """A Llama, and an optimizer whose state is twice as large."""
+    model = llama("LlamaForCausalLM", layers, 8192)[0].requires_grad_()
+    optimizer, prompt = torch.optim.AdamW(model.parameters()), torch.arange(16, device="cuda")[None]
+    model(prompt, labels=prompt).loss.backward()
+    optimizer.step()
+    return model, optimizer
+
+
+def five_saves(folder: Path) -> None:
+    """The files of a checkpoint of Hugging Face's Trainer, each through `save_async`."""
+    model, optimizer = trained(2)
+    size = 3 * sum(weight.nbytes for weight in model.parameters())
+    states = {"model.safetensors": model.state_dict(), "optimizer.pt": optimizer.state_dict()}
+    states |= {"scheduler.pt": {"step": 1}, "rng.pth": torch.get_rng_state(), "arguments.bin": {"rate": 0.1}}
+    stops: list[float] = []
+    savings: list[Any] = []
+    for turn in range(3):
+        (into := folder / str(turn)).mkdir()
+        save = lambda: savings.extend(pinpool.torch.save_async(states[name], into / name) for name in states)  # noqa: B023, E731
+        stops.append(seconds(save))
+        savings[-1].result()
+    on_gpu = torch.randint(256, (size,), dtype=torch.uint8, device="cuda")
+    on_host = torch.from_numpy(pinpool.Pool("100%", source="auto").empty(size, "uint8"))
+    row(f"five saves of {size / 1e9:.2f} GB in all: each turn's stop, s", *stops)
+    row("one pinned download, s", statistics.median(seconds(lambda: on_host.copy_(on_gpu)) for _ in range(3)))
+
+
+def frameworks(folder: Path) -> None:
+    """How long each one's own save stops training, for a run with `--installed` and one without."""
+    import accelerate
+    import transformers
+
+    dcp = importlib.import_module("torch.distributed.checkpoint")
+    model, optimizer = trained(1)
+    arguments = transformers.TrainingArguments(folder / "trainer", report_to=[])
+    trainer = transformers.Trainer(model, arguments, optimizers=(optimizer, None))
+    trainer.create_scheduler(10)
+    accelerator = accelerate.Accelerator()
+    accelerator.prepare(model, optimizer)
+    state = {"model": model.state_dict(), "optimizer": optimizer.state_dict()}
+    pending: list[Any] = []
+    jobs: dict[str, Callable[[], object]] = {
+        "Trainer": lambda: trainer._save_checkpoint(model, None),
+        "Accelerate": lambda: accelerator.save_state(folder / "accelerate"),
+        "async_save": lambda: pending.append(
+            dcp.async_save(state, checkpoint_id=folder / "dcp", no_dist=True)
+        ),
+    }
+    for name, job in jobs.items():
+        stops = []
+        for _ in range(2):
+            stops.append(seconds(job))
+            while pending:
+                pending.pop().result()
+            for each in folder.iterdir():
+                shutil.rmtree(each)
+        row(
+            f"{name}, {3 * sum(weight.nbytes for weight in model.parameters()) / 1e9:.2f} GB: stops, s",
+            *stops,
+        )
+
+
 def offloads(_: Path) -> None:
     model, size = llama("LlamaModel", 18, 8192)
     prompts = [torch.randint(8192, shape, device="cuda") for shape in ((1, 16), (4, 4096))]
@@ -164,7 +235,7 @@ def offloads(_: Path) -> None:
 
 
 if __name__ == "__main__":
-    jobs = {job.__name__: job for job in (moves, loads, saves, offloads)}
+    jobs = {job.__name__: job for job in (moves, loads, saves, five_saves, frameworks, offloads)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("job", choices=jobs)
     parser.add_argument("--installed", action="store_true", help="call install() first")

@@ -12,14 +12,14 @@ use parking_lot::Mutex;
 use pinpool::{Builder, Pool, RawBlocks, Result};
 use pyo3::prelude::*;
 
-use crate::{Class, copies::set_capturing, describe, pool::NativePool, settings::Settings};
+use crate::{Class, describe, pool::NativePool, settings::Settings};
 
 /// The pool's settings, and the device that the user chose for it.
 static SETTINGS: Mutex<Option<(Builder, Option<usize>)>> = Mutex::new(None);
 /// Built for the first pinned tensor, and never dropped, since tensors can outlive the interpreter.
 static POOL: OnceLock<Pool> = OnceLock::new();
-/// The pool that the loaders share. PyTorch's own cache would hold their batches, so it is emptied too.
-static LOADERS_POOL: Mutex<Option<Pool>> = Mutex::new(None);
+/// The pools of loaders and saves. PyTorch's own cache would hold their memory, so they are emptied with it.
+static OTHER_POOLS: Mutex<Vec<Pool>> = Mutex::new(Vec::new());
 
 /// As `Hooks` in the shim.
 #[repr(C)]
@@ -29,7 +29,6 @@ struct Hooks {
     record: unsafe extern "C" fn(usize, usize, usize) -> bool,
     empty_cache: extern "C" fn() -> Failure,
     figures: extern "C" fn(&mut Figures),
-    set_capturing: extern "C" fn(bool),
 }
 
 /// As `Failure` in the shim. The text is null after a success.
@@ -48,7 +47,7 @@ struct Figures {
     pin_microseconds: i64,
 }
 
-static HOOKS: Hooks = Hooks { allocate, free, record, empty_cache, figures, set_capturing };
+static HOOKS: Hooks = Hooks { allocate, free, record, empty_cache, figures };
 
 /// The address of the table of functions.
 #[pyfunction]
@@ -63,7 +62,7 @@ pub fn configure_torch(settings: &Settings, device: Option<usize>) {
 
 #[pyfunction]
 pub fn empty_with_torch(pool: &NativePool) {
-    *LOADERS_POOL.lock() = Some(pool.0.clone());
+    OTHER_POOLS.lock().push(pool.0.clone());
 }
 
 /// The pool behind PyTorch's pinned tensors, once there has been one.
@@ -123,11 +122,12 @@ unsafe extern "C" fn record(address: usize, device: usize, stream: usize) -> boo
 
 /// Entering a graph's capture calls this, so the reserve stays, as PyTorch's own does.
 extern "C" fn empty_cache() -> Failure {
-    let pools = [POOL.get().cloned(), LOADERS_POOL.try_lock().and_then(|pool| pool.clone())];
+    let others = OTHER_POOLS.try_lock().map(|pools| pools.clone()).unwrap_or_default();
     error_of(|| {
         RawBlocks::global().reclaim();
         // A forked child sees no chunks.
-        let mut pools = pools.iter().flatten().filter(|pool| !pool.chunks().is_empty());
+        let mut pools =
+            POOL.get().into_iter().chain(&others).filter(|pool| !pool.chunks().is_empty());
         pools.try_for_each(|pool| pool.trim_to_reserve().map(drop))
     })
 }

@@ -142,7 +142,7 @@ impl Replacement {
         size: usize,
         link: Option<Link>,
     ) -> PyResult<()> {
-        let file = self.0.as_mut().ok_or_else(|| PyValueError::new_err("the file is closed"))?;
+        let file = self.0.as_mut().ok_or_else(closed)?;
         // SAFETY: the caller keeps the bytes, and those on a GPU are ordered on the link's stream.
         let write = || unsafe {
             match link.as_ref().map(open).transpose()? {
@@ -157,9 +157,42 @@ impl Replacement {
         py.detach(write).map_err(exception)
     }
 
-    fn close(&mut self, py: Python<'_>, commits: bool) -> PyResult<()> {
-        let file = self.0.take();
-        py.detach(|| file.filter(|_| commits).map_or(Ok(()), checkpoint::Replacement::commit))
-            .map_err(exception)
+    /// Says whether the file took its place, which it does unless the path has changed since `earlier`.
+    fn commit(&mut self, py: Python<'_>, earlier: Option<&Occupant>) -> PyResult<bool> {
+        let file = self.0.take().ok_or_else(closed)?;
+        let commit = || match earlier {
+            Some(earlier) => file.commit_over(&earlier.0),
+            None => file.commit().map(|()| true),
+        };
+        py.detach(commit).map_err(exception)
     }
+
+    fn close(&mut self, py: Python<'_>) {
+        py.detach(|| self.0 = None);
+    }
+}
+
+fn closed() -> PyErr {
+    PyValueError::new_err("the file is closed")
+}
+
+#[pyclass(frozen, module = "pinpool._native")]
+pub struct Occupant(checkpoint::Occupant);
+
+#[pymethods]
+impl Occupant {
+    #[new]
+    fn new(py: Python<'_>, path: PathBuf) -> Occupant {
+        Occupant(py.detach(|| checkpoint::Occupant::of(path)))
+    }
+}
+
+/// Has the process end with the status 1, but only once all other handlers have run and Python has shut down.
+#[pyfunction]
+pub fn fail_at_exit() {
+    extern "C" fn fail() {
+        std::process::exit(1)
+    }
+    // SAFETY: this thread is attached, and the function makes no call into Python.
+    unsafe { pyo3::ffi::Py_AtExit(Some(fail)) };
 }

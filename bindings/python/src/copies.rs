@@ -5,7 +5,7 @@ use std::{
     process,
     sync::{
         Arc,
-        atomic::{AtomicBool, AtomicU32, AtomicUsize, Ordering::Relaxed},
+        atomic::{AtomicU32, AtomicUsize, Ordering::Relaxed},
     },
 };
 
@@ -16,8 +16,6 @@ use crate::allocator;
 
 /// The process that asked for staging. A child that it forks leaves its copies to PyTorch.
 static PROCESS: AtomicU32 = AtomicU32::new(0);
-/// While any graph is being captured, the driver has rules for copies that only its own can follow.
-static IS_CAPTURING: AtomicBool = AtomicBool::new(false);
 static STAGED_BYTES: AtomicUsize = AtomicUsize::new(0);
 
 /// As `Hooks` in the shim.
@@ -41,10 +39,6 @@ pub fn staged_bytes() -> usize {
     STAGED_BYTES.load(Relaxed)
 }
 
-pub extern "C" fn set_capturing(is_capturing: bool) {
-    IS_CAPTURING.store(is_capturing, Relaxed);
-}
-
 /// Any failure is `false`, which leaves the copy to PyTorch.
 fn with_pool(device: usize, call: impl FnOnce(&Pool, &Arc<CudaContext>) -> bool) -> bool {
     let call = || Ok(call(allocator::pool(device)?, &RawBlocks::global().context(device)?));
@@ -53,7 +47,6 @@ fn with_pool(device: usize, call: impl FnOnce(&Pool, &Arc<CudaContext>) -> bool)
 
 unsafe extern "C" fn is_worth_staging(copy: &RawCopy, device: usize) -> bool {
     PROCESS.load(Relaxed) == process::id()
-        && !IS_CAPTURING.load(Relaxed)
         // SAFETY: the stream is PyTorch's current one for that device.
         && with_pool(device, |pool, context| unsafe { copy.is_worth_staging(pool, context) })
 }

@@ -42,6 +42,11 @@ impl Consumer {
         NativePool(self.inner().pool().clone())
     }
 
+    fn map_unpinned(&self) -> PyResult<Unpinned> {
+        let (shift, mapping) = self.inner().map_unpinned().map_err(exception)?;
+        Ok(Unpinned { shift: shift as isize, _mapping: Box::new(mapping) })
+    }
+
     fn redeem(&self, token: &[u8]) -> PyResult<Block> {
         let lease = Token::from_bytes(token)
             .and_then(|token| self.inner().redeem(token))
@@ -72,6 +77,14 @@ impl Drop for Consumer {
         };
         Python::try_attach(|py| py.detach(close));
     }
+}
+
+/// A consumer's memory again, `shift` bytes further on, where the driver takes it for ordinary memory.
+#[pyclass(frozen, module = "pinpool._native")]
+pub struct Unpinned {
+    #[pyo3(get)]
+    shift: isize,
+    _mapping: Box<dyn Send + Sync>,
 }
 
 #[pyclass(module = "pinpool._native")]

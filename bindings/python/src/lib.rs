@@ -68,11 +68,11 @@ fn exception(error: Error) -> PyErr {
 mod _native {
     #[cfg(target_os = "linux")]
     #[pymodule_export]
-    use super::ipc::{Consumer, Outgoing, Producer};
+    use super::ipc::{Consumer, Outgoing, Producer, Unpinned};
     #[pymodule_export]
     use super::{
         allocator::{configure_torch, empty_with_torch, torch_hooks, torch_pool},
-        checkpoint::{Checkpoint, Replacement, header},
+        checkpoint::{Checkpoint, Occupant, Replacement, fail_at_exit, header},
         copies::{copy_hooks, staged_bytes},
         pool::{Block, NativePool, note_use},
         settings::{Settings, parse_size},

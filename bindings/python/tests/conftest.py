@@ -8,6 +8,7 @@ import signal
 import subprocess
 import sys
 import textwrap
+import threading
 
 import pinpool
 import pytest
@@ -72,3 +73,14 @@ def pool_and_shut_stream():
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=needs_gpu)])
 def device(request):
     return request.param
+
+
+@pytest.fixture
+def disk(monkeypatch):
+    """No save in the background writes anything until this is set."""
+    from pinpool import _queue
+
+    is_ready, land = threading.Event(), _queue.Queue.land
+    monkeypatch.setattr(_queue.Queue, "land", lambda *both: is_ready.wait(20) and land(*both))
+    yield is_ready
+    is_ready.set(), _queue.queue().finish()

@@ -35,7 +35,7 @@ def accelerate():
     from accelerate import Accelerator
 
     # Accelerate rebuilds both as loaders of its own.
-    loaders = DataLoader(DATA, 8, shuffle=True, **PINS), pinpool.torch.DataLoader(DATA, 8, num_workers=2)
+    loaders = DataLoader(DATA, 8, shuffle=True, **PINS), pinpool.torch.DataLoader(DATA, 8, **PINS)
     results = []
     for loader in Accelerator().prepare(*loaders):
         before = pinpool.torch.activity()["loader_batches"]

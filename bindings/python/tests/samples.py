@@ -68,6 +68,15 @@ class Padded:
     notes: tuple
 
 
+def in_a_dataclass(samples):
+    return Padded({"x": default_collate(samples)}, ())
+
+
+class PinsNothing(list):
+    def pin_memory(self):
+        return self
+
+
 def pad(samples):
     tokens = torch.nn.utils.rnn.pad_sequence(samples, batch_first=True)
     tagged = tokens.clone().as_subclass(Tagged)

@@ -1,5 +1,6 @@
 """Where a shim comes from: the wheel, the cache or the compiler. Tiny sources stand in for the real ones."""
 
+import hashlib
 import os
 import shutil
 import subprocess
@@ -54,6 +55,7 @@ class Machine:
         path = _build.PREBUILT / _compiler.file_name(_build.SOURCES / f"{name}.cpp", "2.14.1", "abc")
         command = [COMPILER, "-shared", "-fPIC", "-xc++", "-", "-o", path]
         subprocess.run(command, input=text or source_text(100), text=True, check=True)
+        path.write_bytes(path.read_bytes() + hashlib.sha256(path.read_bytes()).digest())
         return path
 
     def compiles_and_notices(self):
@@ -128,12 +130,15 @@ def test_two_conda_environments_do_not_share_a_cached_shim(machine, monkeypatch)
 
 
 @pytest.mark.parametrize("place", ["wheel", "cache"])
-@pytest.mark.parametrize("damage", ["empty", "zeros", "cut short", "a missing symbol"])
+@pytest.mark.parametrize("damage", ["empty", "zeros", "cut short", "a hole", "one bit", "a missing symbol"])
 def test_a_file_that_cannot_be_loaded_is_compiled_again(machine, place, damage):
     text = 'int absent(); extern "C" int answer() { return absent(); }'
     path = machine.prebuild("one", text if damage == "a missing symbol" else None)
     whole = path.read_bytes()
-    path.write_bytes({"empty": b"", "zeros": bytes(len(whole)), "cut short": whole[:2000]}.get(damage, whole))
+    damaged = {"empty": b"", "zeros": bytes(len(whole)), "cut short": whole[:2000]}
+    damaged["a hole"] = whole[:4096] + bytes(4096) + whole[8192:]
+    damaged["one bit"] = whole[:4200] + bytes([whole[4200] ^ 1]) + whole[4201:]
+    path.write_bytes(damaged.get(damage, whole))
     if place == "cache":
         machine.cache.mkdir()
         path.rename(_build._cached(_build.SOURCES / "one.cpp"))

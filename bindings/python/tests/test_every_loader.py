@@ -82,9 +82,9 @@ def test_an_objects_own_pinning_is_called_and_a_forked_child_has_its_own_pool():
 )
 def test_the_default_limit_is_shared_out_among_the_ranks_of_the_host(monkeypatch, variables, share):
     import pinpool
-    from pinpool import _route
+    from pinpool import _memory
 
     for name, value in variables.items():
         monkeypatch.setenv(name, value)
     limit = lambda text: pinpool.Pool(text, pinned=False).stats()["limit"]  # noqa: E731
-    assert limit(_route.default_limit()) == limit(f"{share}%")
+    assert limit(_memory.default_limit()) == limit(f"{share}%")

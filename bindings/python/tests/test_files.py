@@ -3,6 +3,7 @@
 import gc
 import json
 import os
+import random
 import signal
 import threading
 import time
@@ -111,6 +112,26 @@ def test_errors_have_pythons_classes_and_the_references(tmp_path):
             save_file({}, tmp_path / "absent" / "file")
     with pytest.raises(RuntimeError, match="cuda:99"):
         load_file(tmp_path / "pickle", 99)
+
+
+def test_a_damaged_header_is_always_a_value_error(tmp_path):
+    draw, refused = random.Random(0), 0
+    lengths = [0, 0, 1, 2, 3, 4, -1, 2**31, 2**32, 2**62, 2**63, 2**64 - 1, 2**64, 1.5, None]
+    for number in range(4000):
+        size = draw.choice([0, 0, 1, 4])
+        entry = {"dtype": draw.choice([*TYPES, "F4", "F6_E2M3", "F7"]), "data_offsets": [0, size]}
+        entry["shape"] = draw.choices(lengths, k=draw.choice([0, 1, 2, 2, 3])) + [1] * draw.choice([0, 0, 99])
+        header = bytearray(json.dumps({draw.choice(["a", "\0", "\ud800"]): entry}).encode())
+        if draw.random() < 0.2:
+            header[draw.randrange(len(header))] = draw.randrange(256)
+        stated = draw.choice([len(header)] * 9 + [draw.getrandbits(draw.choice([7, 30, 64]))])
+        (tmp_path / str(number)).write_bytes(stated.to_bytes(8, "little") + header + bytes(size))
+    for path in tmp_path.iterdir():
+        try:
+            load_file(path)
+        except ValueError:
+            refused += 1
+    assert 2000 < refused < 3950
 
 
 def test_progress_is_reported_and_shown(tmp_path, device, capsys):

@@ -3,7 +3,7 @@
 from ctypes import CFUNCTYPE, POINTER, Structure, byref, c_bool, c_char_p, c_int, c_size_t, c_void_p
 
 import pytest
-from conftest import ShutStream, needs_driver
+from conftest import DRIVER, HERE, ShutStream, needs_driver, run
 from pinpool import _native
 
 MIB = 1 << 20
@@ -70,3 +70,21 @@ def test_emptying_the_cache_empties_the_pool_that_loaders_share():
 
 def test_only_want_of_memory_is_reported_as_that():
     assert hooks.allocate(5 * MIB, 0, byref(c_size_t())).kind == 1
+
+
+def test_the_default_source_pins_where_registering_is_refused():
+    if not hasattr(DRIVER, "sim_control"):
+        pytest.skip("it needs the stand-in driver")
+    program = """
+        import ctypes, torch, pinpool.torch
+        from conftest import DRIVER
+        from test_hooks import allocate
+        DRIVER.sim_control(b"fail cuMemHostRegister_v2 801 0 99")
+        pinpool.torch.install()
+        gpu = torch.device("cuda", 0)
+        allocate(1000), pinpool._memory.host_bytes(1000, gpu), pinpool._background._allocate(1000, 0, gpu)
+        pinpool._files._pool(0, 0).allocate(1000, None)
+        print(DRIVER.sim_control(b"calls cuMemAllocHost_v2"))
+    """
+    pytest.importorskip("torch")
+    assert run(program, env=HERE) == "4"

@@ -10,7 +10,7 @@ import time
 
 import numpy as np
 import pytest
-from conftest import HERE, needs_gpu, run
+from conftest import HERE, needs_driver, needs_gpu, run
 
 torch = pytest.importorskip("torch")
 
@@ -18,9 +18,6 @@ import samples  # noqa: E402
 from pinpool.torch import DataLoader  # noqa: E402
 
 PINS = torch.cuda.is_available()
-if PINS:
-    # By default, batches are pinned once the program uses a GPU.
-    torch.zeros(1).cuda()
 pytestmark = pytest.mark.filterwarnings(
     "ignore:.*(worker processes in total|multi-threaded)", "error:.*route"
 )
@@ -31,7 +28,7 @@ def assert_same(ours, theirs):
     if isinstance(ours, torch.Tensor):
         describe = lambda t: (t.dtype, t.shape, t.requires_grad, vars(t), t.tolist())  # noqa: E731
         assert describe(ours) == describe(theirs)
-        assert ours.is_pinned() or not theirs.is_pinned()
+        assert ours.is_pinned() == theirs.is_pinned()
     elif isinstance(ours, dict):
         assert_same(list(ours.items()), list(theirs.items()))
     elif isinstance(ours, list | tuple):
@@ -229,7 +226,7 @@ def test_a_captured_batch_comes_back_once_its_graph_is_gone():
     program = """
         import gc, warnings, samples, torch, pinpool.torch
         warnings.simplefilter("ignore")
-        loader = pinpool.torch.DataLoader(samples.Rows(1, 9000), num_workers=1)
+        loader = pinpool.torch.DataLoader(samples.Rows(1, 9000), num_workers=1, pin_memory=True)
         on_gpu = torch.zeros(1, 9000, dtype=torch.int32).cuda()
         (batch,), graph = loader, torch.cuda.CUDAGraph()
         with torch.cuda.graph(graph):
@@ -256,7 +253,8 @@ def test_a_batch_is_not_reused_while_a_copy_of_it_runs(mode):
         streams = [torch.cuda.Stream() for _ in range(3)]
         on_gpu = torch.zeros(60, 50_000, dtype=torch.int32).cuda()
         torch.cuda._sleep(1), torch.cuda.synchronize()
-        for index, batch in enumerate(pinpool.torch.DataLoader(samples.Rows(60, 50_001), num_workers=2)):
+        loader = pinpool.torch.DataLoader(samples.Rows(60, 50_001), num_workers=2, pin_memory=True)
+        for index, batch in enumerate(loader):
             with torch.cuda.stream(streams[index % 3]):
                 torch.cuda._sleep(50_000_000)
                 on_gpu[index].copy_(batch[0, 1:], non_blocking=True)
@@ -281,3 +279,51 @@ def test_with_no_shim_it_warns_once_and_leaves_the_pinning_to_pytorch(tmp_path):
     """
     environment = os.environ | {"CXX": "no-such-compiler", "TORCH_EXTENSIONS_DIR": str(tmp_path)}
     assert run(program, env=environment).splitlines() == [f"{[([0, 1, 2, 3], True)] * 2}", "1"]
+
+
+@needs_gpu
+@pytest.mark.parametrize("workers", [0, 2])
+@pytest.mark.parametrize("options", [{}, {"pin_memory": True, "collate_fn": samples.in_a_dataclass}], ids=len)
+def test_a_batch_that_pytorch_would_not_pin_may_be_written_once_its_upload_is_queued(workers, options):
+    on_gpu, _ = [], torch.cuda._sleep(1)
+    for batch in DataLoader(samples.Rows(32, 1000), num_workers=workers, **options):
+        x = batch.tensors["x"] if options else batch
+        torch.cuda._sleep(20_000_000), on_gpu.append(x.cuda(non_blocking=True)), x.fill_(-1)
+    assert [x.unique().tolist() for x in on_gpu] == [[row] for row in range(32)]
+
+
+@needs_driver
+@pytest.mark.parametrize("asked, pinned", [("{}", "none"), ("{'pin_memory': True}", "list mapping")])
+def test_the_driver_takes_only_those_tensors_for_pinned_that_pytorch_would_pin(asked, pinned):
+    """The program pretends that PyTorch has a GPU, and that its own pinning does nothing."""
+    program = """
+        import collections, ctypes, sys, types, warnings, samples, torch, pinpool.torch
+        from conftest import DRIVER
+        from torch.utils.data import _utils, default_collate
+        warnings.simplefilter("ignore")
+        pinpool._receiver.gpu_in_use = lambda: 0
+        torch.accelerator.is_available = lambda: True
+        torch.accelerator.current_accelerator = lambda *_, **__: torch.device("cuda")
+        torch.accelerator.current_device_index = lambda: 0
+        torch.accelerator.set_device_index = lambda _: None
+        _utils.pin_memory.pin_memory = lambda batch, *_: batch
+        def collate(rows):
+            new = lambda: default_collate(rows)
+            twice = new()
+            mapping, methods = collections.UserDict(x=(new(),)), samples.PinsNothing([new()])
+            return [new()], mapping, types.SimpleNamespace(x=new()), methods, twice, twice
+        loader = pinpool.torch.DataLoader(
+            samples.Rows(2, 1000), 2, num_workers=1, collate_fn=collate, **eval(sys.argv[1])
+        )
+        ((listed, mapping, plain, methods, twice, _),) = loader
+        found = dict(list=listed[0], mapping=mapping["x"][0], object=plain.x, method=methods[0], twice=twice)
+        def is_pinned(tensor):
+            assert tensor[:, -1].tolist() == [0, 1]
+            kind = ctypes.c_uint()
+            asked = ctypes.byref(ctypes.c_uint(2)), ctypes.byref(ctypes.pointer(kind))
+            DRIVER.cuInit(0), DRIVER.cuPointerGetAttributes(1, *asked, ctypes.c_void_p(tensor.data_ptr()))
+            return kind.value == 1
+        print(*[name for name in found if is_pinned(found[name])] or ["none"])
+        assert loader.stats()["leased"] >= 5 * 8000
+    """
+    assert run(program, asked, env=HERE) == pinned

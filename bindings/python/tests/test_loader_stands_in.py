@@ -1,6 +1,5 @@
 """Programs that work with PyTorch's `DataLoader`, and must work the same once the import is changed."""
 
-import collections
 import dataclasses
 import gc
 import importlib.util
@@ -171,7 +170,7 @@ def test_a_subclass_is_finalised_once_and_may_have_any_attributes(workers):
     assert ends == ["its own"]
 
 
-@pytest.mark.parametrize("given", [{}, {"pin_memory": False}, {"pin_memory": True}, {"limit": "1MiB"}])
+@pytest.mark.parametrize("given", [{}, {"pin_memory": True}, {"limit": "1MiB"}])
 def test_a_loader_rebuilt_from_what_differs_from_its_signature_is_the_same(given):
     loader = DataLoader(range(2), **given)
     parameters = inspect.signature(loader.__init__).parameters
@@ -214,7 +213,7 @@ def test_a_forked_child_makes_its_own_loader_and_pool(uses_gpu):
 
 
 @needs_gpu
-def test_a_loader_starts_no_cuda_and_pins_once_the_program_has():
+def test_a_loader_starts_no_cuda_and_pins_nothing_unasked():
     program = """
         import os, torch, pinpool.torch
         def collate(samples):
@@ -233,8 +232,8 @@ def test_a_loader_starts_no_cuda_and_pins_once_the_program_has():
     assert run(program, env=QUIET).splitlines() == [
         "[[1, 2], [3, 4], [1, 2], [3, 4]]",
         "2.0",
-        "(False, 0) (True, 1) (True, 2)",
-        "(True, 0) (True, 1) (True, 2)",
+        "(False, 0) (False, 1) (False, 2)",
+        "(False, 0) (False, 1) (False, 2)",
     ]
 
 
@@ -248,24 +247,3 @@ def test_workers_may_return_tensors_on_the_gpu():
         print([(on_gpu + on_host.cuda()).tolist() for on_gpu, on_host in loader])
     """
     assert run(program, env=QUIET | {"TORCH_CPP_LOG_LEVEL": "ERROR"}) == "[[0, 2], [4, 6]]"
-
-
-class Unpinnable:
-    def pin_memory(self):
-        raise AssertionError("nobody asked for that")
-
-
-@needs_gpu
-@pytest.mark.filterwarnings("ignore:.*quantiz")
-def test_with_no_workers_pinning_that_nobody_asked_for_fails_no_batch():
-    on_gpu = torch.arange(4).cuda()
-    odd = (
-        collections.UserDict(x=on_gpu),
-        torch.ones(1).expand(3),
-        torch.quantize_per_tensor(torch.ones(2), 1, 0, torch.quint8),
-        Unpinnable(),
-    )
-    (batch,) = DataLoader(
-        on_gpu, 4, collate_fn=lambda rows: (default_collate(rows), default_collate([1]), odd)
-    )
-    assert torch.equal(batch[0], on_gpu) and batch[1].is_pinned() and batch[2] is odd

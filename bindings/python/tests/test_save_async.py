@@ -1,10 +1,13 @@
 """`save_async`, beside `torch.save` and `save_file`."""
 
 import collections
+import glob
 import io
 import os
 import random
 import signal
+import subprocess
+import sys
 import threading
 import time
 import weakref
@@ -12,11 +15,12 @@ import zipfile
 
 import numpy as np
 import pytest
-from conftest import run
+from conftest import needs_gpu, run
 
 torch = pytest.importorskip("torch")
+reference = pytest.importorskip("safetensors.torch")
 
-from pinpool import _background, _files  # noqa: E402
+from pinpool import _background, _files, _queue  # noqa: E402
 from pinpool.torch import load_file, save_async, save_file  # noqa: E402
 
 ENDINGS = pytest.mark.parametrize("name", ["state.safetensors", "state.pt"])
@@ -24,15 +28,6 @@ ENDINGS = pytest.mark.parametrize("name", ["state.safetensors", "state.pt"])
 
 def load(path):
     return load_file(path) if path.suffix == ".safetensors" else torch.load(path, "cpu")
-
-
-@pytest.fixture
-def disk(monkeypatch):
-    """No save writes anything until this is set."""
-    is_ready, replacing = threading.Event(), _files.replacing
-    monkeypatch.setattr(_files, "replacing", lambda path: is_ready.wait(20) and replacing(path))
-    yield is_ready
-    is_ready.set()
 
 
 class SavesItself:
@@ -83,19 +78,194 @@ def test_a_safetensors_file_is_that_of_save_file(tmp_path, device, disk, monkeyp
     assert (tmp_path / "state.safetensors").read_bytes() == (tmp_path / "expected").read_bytes()
 
 
+def reserved(device):
+    return _background._pool(0 if device == "cuda" else None, os.getpid()).stats()["reserved"]
+
+
+def waits_for(disk, call):
+    """Whether a call returns only once the disk is ready, which it is afterwards."""
+    (timer := threading.Timer(0.3, disk.set)).start()
+    call(), timer.cancel()
+    return disk.is_set()
+
+
 @ENDINGS
-def test_a_save_waits_for_the_one_before_and_uses_its_memory(tmp_path, device, disk, name):
-    tensor, path = torch.zeros(1 << 20, device=device), tmp_path / name
+def test_a_save_waits_for_its_own_path_and_uses_that_memory_again(tmp_path, device, disk, name):
+    tensor, path = torch.zeros(20 << 20, device=device), tmp_path / name
     if device == "cuda":
         before = torch.cuda.reset_peak_memory_stats() or torch.cuda.max_memory_allocated()
-    first, stage = save_async({"a": tensor}, path), _background._stage_of(os.getpid())
-    memory = stage.memory
-    threading.Timer(0.05, disk.set).start()
-    later = [save_async({"a": tensor.add_(1)}, path) for _ in range(5)]
-    assert first.exception(1) is None and later[-1].result() is None and stage.memory is memory
+    first, held = save_async({"a": tensor}, path), reserved(device)
+    assert waits_for(disk, lambda: save_async({"a": tensor.add_(1)}, tmp_path / "." / name))
+    later = [save_async({"a": tensor.add_(1)}, path) for _ in range(4)]
+    assert first.exception(1) is None and later[-1].result() is None and reserved(device) == held > 0
     assert load(path)["a"].unique().tolist() == [5]
     if device == "cuda":
-        assert torch.cuda.max_memory_allocated() == before and torch.from_numpy(memory).is_pinned()
+        assert torch.cuda.max_memory_allocated() == before
+
+
+def test_saves_queue_up_to_the_bound_and_land_in_order(tmp_path, device, disk, monkeypatch):
+    monkeypatch.setattr(_background, "_bound", lambda: 5 * 4000)
+    landed, tensor = [], torch.zeros(1000, device=device)
+
+    def save(number, state):
+        saving = save_async(state, tmp_path / str(number))
+        saving.add_done_callback(lambda _: landed.append(number))
+        return saving
+
+    assert not waits_for(disk, lambda: [save(number, tensor.add_(1)) for number in range(5)])
+    assert waits_for(disk, lambda: save(5, tensor.add_(1)))
+    save(6, torch.full((100_000,), 7.0, device=device)).result(), _queue.queue().finish()
+    assert landed == list(range(7))
+    assert [load(tmp_path / str(number))[0].item() for number in range(7)] == list(range(1, 8))
+
+
+@pytest.mark.parametrize("has_older", [False, True])
+@pytest.mark.parametrize(
+    "name, save",
+    [("a.pt", torch.save), ("a.safetensors", save_file), ("a.safetensors", reference.save_file)],
+)
+def test_a_later_save_by_other_means_stays_on_top(tmp_path, disk, has_older, name, save):
+    path, state = tmp_path / name, lambda value: {"a": torch.tensor([value])}
+    if has_older:
+        disk.set(), save(state(0), path), disk.clear()
+    saving = save_async(state(1), path)
+    waits_for(disk, lambda: save(state(2), path)), disk.set(), saving.result()
+    assert load(path)["a"].item() == 2 and os.listdir(tmp_path) == [name]
+
+
+def test_torch_save_wins_wherever_it_falls_in_the_earlier_save(tmp_path):
+    path, draw = tmp_path / "a.pt", random.Random(0)
+    for turn in range(60):
+        saving = save_async(-1, path)
+        time.sleep(draw.random() / 300), torch.save(turn, path), saving.result()
+        assert load(path) == turn
+
+
+def test_load_file_waits_for_a_save_of_its_file_or_folder(tmp_path, disk):
+    for value, path in enumerate([tmp_path / "model.safetensors", tmp_path]):
+        disk.clear(), save_async({"a": torch.tensor(value)}, tmp_path / "model.safetensors")
+        threading.Timer(0.05, disk.set).start()
+        assert load_file(path)["a"] == value
+
+
+@pytest.mark.parametrize("has_target", [False, True])
+@pytest.mark.parametrize("name, save", [("link.pt", torch.save), ("link.safetensors", reference.save_file)])
+def test_a_link_is_treated_as_the_formats_own_library_treats_it(tmp_path, has_target, name, save):
+    def outcome(folder, save):
+        (
+            folder.mkdir(),
+            (folder / name).symlink_to("target"),
+            has_target and (folder / "target").write_text(""),
+        )
+        save({"a": torch.ones(1)}, folder / name)
+        assert load(folder / name)["a"] == 1
+        return {path.name: (path.is_symlink(), path.stat().st_size > 0) for path in folder.iterdir()}
+
+    assert outcome(tmp_path / "a", lambda *both: save_async(*both).result()) == outcome(tmp_path / "b", save)
+
+
+def test_callbacks_run_in_the_order_of_the_saves_and_may_wait_for_a_save_of_their_own(tmp_path, disk):
+    order = []
+    for number, delay in enumerate([0.2, 0, 0]):
+        saving = save_async(number, tmp_path / str(number))
+        saving.add_done_callback(lambda _, n=number, delay=delay: time.sleep(delay) or order.append(n))
+    saving.add_done_callback(lambda _: order.append(save_async(3, tmp_path / "2").result(5)))
+    disk.set(), saving.result(), _queue.queue().finish()
+    assert order == [0, 1, 2, None] and load(tmp_path / "2") == 3
+
+
+@ENDINGS
+def test_a_path_that_cannot_be_written_raises_in_the_call(tmp_path, name):
+    (tmp_path / "file").touch(), (tmp_path / name).mkdir()
+    for folder, kind in [
+        ("absent", FileNotFoundError),
+        ("file", NotADirectoryError),
+        ("", IsADirectoryError),
+    ]:
+        with pytest.raises(kind):
+            save_async({}, tmp_path / folder / name)
+
+
+@ENDINGS
+def test_an_absolute_path_needs_no_working_directory(tmp_path, monkeypatch, name):
+    (tmp_path / "gone").mkdir(), monkeypatch.chdir(tmp_path / "gone"), (tmp_path / "gone").rmdir()
+    save_async({}, tmp_path / name).result()
+    assert load(tmp_path / name) == {}
+
+
+FULL_DISK = """
+import atexit, logging, multiprocessing, resource, sys, time, torch, pinpool.torch
+atexit.register(print, "handlers ran"), logging.disable()
+resource.setrlimit(resource.RLIMIT_FSIZE, (1 << 20, 1 << 20))
+save = lambda name="large.pt": pinpool.torch.save_async(torch.ones(1 << 20), name)
+def next_save_raises():
+    try:
+        save()
+    except OSError as error:
+        print(error.errno), pinpool.torch.save_async(1, "large.pt")
+def in_a_child():
+    child = multiprocessing.get_context("fork").Process(target=save)
+    child.start(), child.join(), print(child.exitcode)
+"""
+
+
+@pytest.mark.parametrize(
+    "program, status, printed",
+    [
+        ("save()", 1, ""),
+        ("save().add_done_callback(lambda _: None)", 1, ""),
+        ("save().exception()", 0, ""),
+        ("save().add_done_callback(lambda future: time.sleep(0.1) or future.exception())", 0, ""),
+        ("save(), next_save_raises()", 0, "27"),
+        ("in_a_child()", 0, "1"),
+    ],
+)
+def test_a_failure_that_nobody_asks_for_fails_the_next_save_or_the_program(
+    tmp_path, program, status, printed
+):
+    command = [sys.executable, "-c", FULL_DISK + program]
+    result = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, timeout=100)
+    assert result.returncode == status and "handlers ran" in result.stdout
+    assert result.stdout.replace("handlers ran", "").strip() == printed
+
+
+def test_a_save_in_a_worker_that_is_then_killed_has_landed(tmp_path):
+    program = """
+        import multiprocessing, time, torch, pinpool.torch
+        write = pinpool._files.write_bytes
+        pinpool._files.write_bytes = lambda *both: time.sleep(0.01) or write(*both)
+        def save(name):
+            pinpool.torch.save_async(torch.ones(9), name)
+        with multiprocessing.get_context("fork").Pool(2) as workers:
+            workers.map(save, "abc")
+    """
+    run(program, cwd=tmp_path)
+    assert sorted(os.listdir(tmp_path)) == list("abc")
+
+
+@pytest.mark.filterwarnings("ignore:.*multi-threaded")
+def test_a_child_that_is_forked_during_a_save_does_not_keep_its_file(tmp_path, monkeypatch):
+    meeting, write = threading.Barrier(2, timeout=20), _files.write_bytes
+    monkeypatch.setattr(_files, "write_bytes", lambda *both: (write(*both), meeting.wait(), meeting.wait()))
+    saving = save_async({}, tmp_path / "a.safetensors")
+    has_it = lambda: any(str(tmp_path) in os.path.realpath(each) for each in glob.glob("/proc/self/fd/*"))  # noqa: E731
+    meeting.wait(), monkeypatch.undo()
+    if (child := os.fork()) == 0:
+        os._exit(has_it())
+    assert has_it() and os.waitpid(child, 0)[1] == 0
+    [meeting.wait() for _ in range(3)], saving.result()
+
+
+@needs_gpu
+def test_emptying_pytorchs_pinned_cache_frees_what_idle_saves_keep(tmp_path):
+    program = """
+        import os, torch, pinpool.torch
+        pinpool.torch.save_async(torch.ones(1 << 24).cuda(), "a.pt").result()
+        for _ in range(2):
+            print(pinpool._background._pool(0, os.getpid()).stats()["reserved"] >> 20)
+            torch._C._host_emptyCache()
+    """
+    assert run(program, cwd=tmp_path).split() == ["64", "0"]
 
 
 @ENDINGS
@@ -112,11 +282,10 @@ def test_a_failure_reaches_the_future_and_the_log_and_the_older_file_stays(tmp_p
         import logging, resource, sys, torch, pinpool.torch
         logging.basicConfig(stream=sys.stdout, format="%(levelname)s")
         pinpool.torch.save_async({"a": torch.ones(3)}, sys.argv[1]).result()
-        print(type(pinpool.torch.save_async({}, "absent/" + sys.argv[1]).exception()).__name__)
         resource.setrlimit(resource.RLIMIT_FSIZE, (1 << 20, 1 << 20))
         print(pinpool.torch.save_async({"a": torch.ones(1 << 20)}, sys.argv[1]).exception().errno)
     """
-    assert run(program, name, cwd=tmp_path).split() == ["ERROR", "FileNotFoundError", "ERROR", "27"]
+    assert run(program, name, cwd=tmp_path).split() == ["ERROR", "27"]
     assert os.listdir(tmp_path) == [name] and load(tmp_path / name)["a"].tolist() == [1, 1, 1]
 
 
@@ -124,12 +293,13 @@ def test_a_save_goes_through_ordinary_memory_if_none_can_be_pinned(tmp_path, dev
     def refuse(*_):
         raise MemoryError
 
-    monkeypatch.setattr(_background._memory, "host_bytes", refuse), _background._stage_of.cache_clear()
+    monkeypatch.setattr(_background, "_pool", refuse)
     save_async(torch.arange(5, device=device), tmp_path / "state.pt").result()
     assert load(tmp_path / "state.pt").tolist() == [0, 1, 2, 3, 4]
 
 
 def test_after_ctrl_c_at_the_start_of_its_thread_the_next_save_writes_both(tmp_path, monkeypatch):
+    _queue._queue_of.cache_clear()
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
         patch.setattr(threading.Thread, "start", lambda _: signal.raise_signal(signal.SIGINT))
         save_async(1, tmp_path / "first")
@@ -142,8 +312,8 @@ def test_exit_waits_for_saves_and_they_may_come_from_anywhere(tmp_path):
         import atexit, multiprocessing, signal, time, warnings, torch, pinpool.torch
         warnings.simplefilter("ignore")
         save = lambda name, *_: pinpool.torch.save_async({"name": name}, name)
-        replacing = pinpool._files.replacing
-        pinpool._files.replacing = lambda path: time.sleep(0.1) or replacing(path)
+        land = pinpool._queue.Queue.land
+        pinpool._queue.Queue.land = lambda *both: time.sleep(0.1) or land(*both)
         class Interrupted:
             def __reduce__(self):
                 signal.raise_signal(signal.SIGTERM)

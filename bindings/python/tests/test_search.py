@@ -117,10 +117,17 @@ def describe(tensors):
         first, start = firsts.setdefault(tensor.untyped_storage().data_ptr(), (number, tensor.data_ptr()))
         return first, tensor.data_ptr() - start
 
-    return [
-        (type(t), t.dtype, t.shape, t.stride(), t.requires_grad, repr(t.tolist()), t.numel() and place(n, t))
-        for n, t in enumerate(tensors)
-    ]
+    def form(tensor):
+        return (
+            type(tensor),
+            tensor.dtype,
+            tensor.shape,
+            tensor.stride(),
+            tensor.requires_grad,
+            tensor.is_pinned(),
+        )
+
+    return [(form(t), repr(t.tolist()), t.numel() and place(n, t)) for n, t in enumerate(tensors)]
 
 
 def watch(kind, collate, options, actions, is_checked):

@@ -3,6 +3,7 @@
 import importlib.metadata
 import importlib.util
 import os
+import pathlib
 import shutil
 
 import pytest
@@ -119,6 +120,8 @@ def test_the_check_of_an_installation_names_every_part_and_fails_if_one_is_broke
 
     report = run("import runpy; runpy.run_module('pinpool', run_name='__main__')")
     assert report.startswith(f"pinpool {importlib.metadata.version('pinpool')},")
+    usage = run("import runpy; runpy.run_module('pinpool', run_name='__main__')", "--help")
+    assert usage.startswith("usage: python -m pinpool") and "pools:" not in usage
     assert pinpool.__version__ == importlib.metadata.version("pinpool")
     assert all(f"{part}: works" in report for part in ("pinned tensors", "pageable copies", "loaders"))
     assert ("a copy from the GPU" in report) != ("nothing is timed" in report)
@@ -294,3 +297,51 @@ def test_forked_workers_read_a_pinned_tensor():
         print(torch.equal(torch.cat(batches).cpu(), data))
     """
     assert run(program, env=os.environ | {"PYTHONWARNINGS": "ignore"}) == "True"
+
+
+@needs_gpu
+@pytest.mark.parametrize("largest_file", ["unlimited", "0"])
+def test_every_question_about_a_pinned_pointer_gets_stocks_answer(largest_file):
+    """With no room for a file in memory, the pool has the driver allocate."""
+    program = pathlib.Path(__file__).with_name("pointers.py").read_text()
+    stock, ours = (run(program, how, largest_file).splitlines() for how in ("stock", "installed"))
+    assert ours == stock and len(stock) == 7 * 3
+
+
+@needs_gpu
+def test_copies_are_staged_after_a_capture_has_failed_and_beside_one_that_goes_on():
+    program = """
+        import threading, torch, pinpool.torch
+        pinpool.torch.install()
+        on_host, total, graph = torch.rand(4 << 20), torch.zeros(1).cuda(), torch.cuda.CUDAGraph()
+        on_gpu, side = torch.empty_like(on_host, device="cuda"), torch.cuda.Stream()
+        def is_staged():
+            before = pinpool.torch.activity()["staged_bytes"]
+            with side:
+                on_gpu.copy_(on_host, non_blocking=True)
+            print(pinpool.torch.activity()["staged_bytes"] > before)
+        with torch.cuda.graph(graph):
+            total.add_(1), (other := threading.Thread(target=is_staged)).start(), other.join()
+        print(graph.replay() or total.item())
+        try:
+            with torch.cuda.graph(torch.cuda.CUDAGraph()):
+                total.add_(1).item()
+        except RuntimeError:
+            on_host.add_(1), is_staged(), print(torch.equal(on_gpu.cpu(), on_host))
+    """
+    assert run(program).split() == ["True", "1.0", "True", "True"]
+
+
+@needs_gpu
+def test_kept_downloads_add_few_mappings():
+    program = """
+        import torch, pinpool.torch
+        pinpool.torch.install()
+        mappings, on_gpu = lambda: len(open("/proc/self/maps").readlines()), torch.rand(1 << 20).cuda()
+        _, before = on_gpu.cpu(), mappings()
+        kept = [on_gpu.cpu() for _ in range(500)]
+        assert all(torch.equal(each.cuda(), on_gpu) for each in kept)
+        print(mappings() - before, pinpool.torch.activity()["staged_bytes"] >> 22)
+    """
+    added, staged = map(int, run(program).split())
+    assert added <= 50 and staged > 1000

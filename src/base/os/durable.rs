@@ -3,16 +3,16 @@
 use std::{fs::File, io, ops::Range, path::Path};
 
 /// A file in `folder` that has no name, and so vanishes with the process unless [`link`] gives it one.
-/// There is none if the system or the file system cannot do that.
-pub(crate) fn create_unnamed(_folder: &Path) -> Option<File> {
+/// It fails if the system or the file system cannot do that.
+pub(crate) fn create_unnamed(_folder: &Path) -> io::Result<File> {
     #[cfg(target_os = "linux")]
     {
         use std::os::unix::fs::OpenOptionsExt;
-        let file = File::options().write(true).custom_flags(libc::O_TMPFILE).open(_folder).ok()?;
-        path_in_proc(&file).exists().then_some(file)
+        let file = File::options().write(true).custom_flags(libc::O_TMPFILE).open(_folder)?;
+        path_in_proc(&file).metadata().map(|_| file)
     }
     #[cfg(not(target_os = "linux"))]
-    None
+    Err(io::ErrorKind::Unsupported.into())
 }
 
 /// Names a file from [`create_unnamed`]. It fails with `AlreadyExists` if the name is taken.
@@ -24,6 +24,39 @@ pub(crate) fn link(_file: &File, _path: &Path) -> io::Result<()> {
     }
     #[cfg(not(target_os = "linux"))]
     Err(io::ErrorKind::Unsupported.into())
+}
+
+/// Swaps two names in one step. It fails if either is missing, or if the file system cannot do that.
+pub(crate) fn exchange(_first: &Path, _second: &Path) -> io::Result<()> {
+    #[cfg(target_os = "linux")]
+    {
+        use rustix::fs::{CWD, RenameFlags, renameat_with};
+        Ok(renameat_with(CWD, _first, CWD, _second, RenameFlags::EXCHANGE)?)
+    }
+    #[cfg(not(target_os = "linux"))]
+    Err(io::ErrorKind::Unsupported.into())
+}
+
+/// Whether anyone has this file open for writing. It is false where that cannot be told.
+pub(crate) fn has_writer(_file: &File) -> bool {
+    #[cfg(target_os = "linux")]
+    {
+        // The libc crate lacks this number.
+        const F_SETSIG: i32 = 10;
+        let file = std::os::fd::AsRawFd::as_raw_fd(_file);
+        // Only a file with no writer can be leased. Whoever opens it meanwhile signals this process,
+        // so the signal is first changed to one that is ignored by default.
+        // SAFETY: the descriptor is open, and the calls touch none of this process's memory.
+        unsafe {
+            libc::fcntl(file, F_SETSIG, libc::SIGURG) == 0
+                && match libc::fcntl(file, libc::F_SETLEASE, libc::F_RDLCK) {
+                    0 => libc::fcntl(file, libc::F_SETLEASE, libc::F_UNLCK) != 0,
+                    _ => io::Error::last_os_error().kind() == io::ErrorKind::WouldBlock,
+                }
+        }
+    }
+    #[cfg(not(target_os = "linux"))]
+    false
 }
 
 /// The file's path under `/proc`. Anyone may link that, whereas linking the descriptor itself takes

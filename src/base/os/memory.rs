@@ -159,10 +159,14 @@ pub(crate) fn populate(_range: Range<usize>, _for_writing: bool) -> bool {
     }
 }
 
-/// Asks that the huge pages which lie wholly in `range` be made as such. It is only a hint.
+/// Asks that the huge pages which lie wholly in `range` be made as such, if it is long. It is only a hint.
+///
+/// The advice splits a mapping in three for as long as the memory lives, and Linux allows a process 65,530
+/// mappings. Ranges this long add a quarter of that even if they fill the machine, and shorter ones gain
+/// nothing: downloads of 4 MiB run at the same rate either way.
 pub(crate) fn prefer_huge_pages(_range: Range<usize>) {
     #[cfg(target_os = "linux")]
-    {
+    if usable().is_ok_and(|all| _range.len() >= (all / 8192).max(16 * MIB)) {
         let start = _range.start.next_multiple_of(HUGE_PAGE);
         let len = _range.end.saturating_sub(start) / HUGE_PAGE * HUGE_PAGE;
         // SAFETY: this advice changes no byte and no address, and a bad range is only an error.

@@ -19,4 +19,6 @@ pub(crate) mod socket;
 #[cfg(feature = "safetensors")]
 pub(crate) mod stamp;
 pub(crate) mod threads;
+#[cfg(feature = "safetensors")]
+pub(crate) mod uninherited;
 pub(crate) mod wake;

@@ -9,6 +9,7 @@ use std::{
 const CLOCK_STEP: Duration = Duration::from_millis(20);
 
 /// A file's metadata at one moment. What a system does not report is the same in every stamp.
+#[derive(Debug)]
 pub(crate) struct Stamp {
     pub(crate) len: u64,
     modified: Option<SystemTime>,

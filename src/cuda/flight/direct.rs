@@ -8,7 +8,7 @@ use cudarc::driver::{CudaContext, CudaStream, DevicePtr, DevicePtrMut};
 use crate::base::error::{Error, Result};
 use crate::cuda::{
     driver::{
-        Event, MemoryKind, Scope,
+        Attribute, Event, MemoryKind, Scope, attribute,
         copy::{self, Direction, Rows},
         pointer_info,
     },
@@ -46,6 +46,15 @@ pub(crate) fn download<T: Pod>(
 /// Whether the driver knows nothing of this address, as of ordinary memory.
 pub(crate) fn is_pageable(address: usize, context: &CudaContext) -> Result<bool> {
     Ok(pointer_info(context, address as *const u8)?.kind == MemoryKind::Pageable)
+}
+
+/// Whether the GPU reaches ordinary memory as fast as pinned memory. It does if it shares the host's
+/// memory, as on Jetson, or walks the host's page tables, as on Grace Hopper. A GPU that only imitates
+/// the latter in software, by page faults, has neither attribute.
+pub(crate) fn needs_no_staging(context: &CudaContext) -> bool {
+    [Attribute::Integrated, Attribute::PageableAccessUsesHostPageTables]
+        .into_iter()
+        .any(|it| attribute(context, it).is_ok_and(|has| has != 0))
 }
 
 /// Refuses the bare addresses of a copy that cannot be right, such as two that were swapped. Otherwise it

@@ -35,7 +35,7 @@ use std::{
 };
 
 pub use load::{Checkpoint, Tensor};
-pub use replace::Replacement;
+pub use replace::{Occupant, Replacement};
 pub use safetensors::Dtype;
 pub use save::{header, save, snapshot};
 

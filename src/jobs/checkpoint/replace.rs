@@ -10,6 +10,7 @@ use std::{
     ops::Range,
     path::{self, Path, PathBuf},
     sync::Arc,
+    thread,
     time::Duration,
 };
 
@@ -19,7 +20,7 @@ use tempfile::{NamedTempFile, TempPath};
 use super::shard::open_regular;
 use crate::base::{
     error::{Error, Result},
-    os::durable,
+    os::{durable, stamp::Stamp, uninherited::Uninherited},
     sizes::MIB,
 };
 use crate::jobs::staging::Named;
@@ -47,13 +48,43 @@ const WRITE_BACK_STEP: usize = 16 * MIB;
 /// ```
 #[derive(Debug)]
 pub struct Replacement {
-    file: File,
+    file: Uninherited,
     len: u64,
     /// The file's name, if it has one. Dropping this removes it.
     hidden: Option<TempPath>,
     /// As it was given, for errors, and as it holds if the working directory changes.
     given: PathBuf,
     path: PathBuf,
+}
+
+/// What a path held at one moment, or that it held nothing. A save that is written later notes this when
+/// it takes its [`snapshot`](super::snapshot), and ends with [`Replacement::commit_over`].
+#[derive(Debug)]
+pub struct Occupant(Option<Stamp>);
+
+impl Occupant {
+    /// If the file has only just been written, this waits until the file system's clock has moved on,
+    /// which is 20 ms on most. A further write could otherwise leave no trace.
+    pub fn of(path: impl AsRef<Path>) -> Occupant {
+        let stamp = path.as_ref().symlink_metadata().ok().map(|file| Stamp::of(&file));
+        thread::sleep(stamp.as_ref().map_or(Duration::ZERO, Stamp::time_until_distinct));
+        Occupant(stamp)
+    }
+
+    /// Whether `path` has another file now, or this one with other bytes.
+    fn is_superseded_at(&self, path: &Path) -> bool {
+        let now = path.symlink_metadata().map(|file| Stamp::of(&file));
+        now.is_ok_and(|now| !self.0.as_ref().is_some_and(|then| then.is_same_file(&now)))
+    }
+
+    /// The same, once a writer that is still inside `open` has had up to a second to empty the file.
+    fn is_about_to_be_superseded_at(&self, path: &Path) -> bool {
+        if let Ok(file) = Uninherited::new(|| open_regular(path)) {
+            let is_opening = |_: &_| durable::has_writer(&file) && !self.is_superseded_at(path);
+            (0..1000).take_while(is_opening).for_each(|_| thread::sleep(Duration::from_millis(1)));
+        }
+        self.is_superseded_at(path)
+    }
 }
 
 fn cannot_save(path: &Path, cause: io::Error) -> Error {
@@ -102,7 +133,13 @@ impl Replacement {
 
     /// Syncs the file, puts it in its place, and syncs the folder.
     pub fn commit(mut self) -> Result<()> {
-        self.put_in_place().map_err(|cause| cannot_save(&self.given, cause))
+        self.put_in_place(None).map(drop).map_err(|cause| cannot_save(&self.given, cause))
+    }
+
+    /// As [`commit`](Self::commit), unless anyone has written to the path since `earlier` was noted.
+    /// Their file is then the later one, so it stays, and this returns `false`.
+    pub fn commit_over(mut self, earlier: &Occupant) -> Result<bool> {
+        self.put_in_place(Some(earlier)).map_err(|cause| cannot_save(&self.given, cause))
     }
 
     fn named(&self) -> Named<'_> {
@@ -124,7 +161,7 @@ impl Replacement {
             return Err(io::Error::new(io::ErrorKind::InvalidInput, problem));
         }
         let folder = folder_of(&path);
-        let unnamed = durable::create_unnamed(folder);
+        let unnamed = Uninherited::new(|| durable::create_unnamed(folder)).ok();
         // Only a save that needs a hidden name can leave one, so the others need not list the folder.
         if unnamed.is_none() || path.symlink_metadata().is_ok() {
             remove_abandoned(folder);
@@ -140,24 +177,21 @@ impl Replacement {
         Ok(Replacement { file, len: 0, hidden, given: given.into(), path })
     }
 
-    fn put_in_place(&mut self) -> io::Result<()> {
+    fn put_in_place(&mut self, earlier: Option<&Occupant>) -> io::Result<bool> {
         // A write that failed may have left some of its bytes.
         if self.file.metadata()?.len() > self.len {
             self.file.set_len(self.len)?;
         }
         self.file.sync_all()?;
-        match self.hidden.take() {
-            Some(name) => self.rename(name)?,
-            None => {
-                self.link()?;
-                // The first sync stored a file with no links, which a repair of the disk would free.
-                self.file.sync_all()?;
-            }
-        }
-        durable::sync_folder(folder_of(&self.path))
+        let is_placed = match self.hidden.take() {
+            Some(name) => self.rename(name, earlier)?,
+            // The first sync stored a file with no links, which a repair of the disk would free.
+            None => self.link(earlier)? && self.file.sync_all().map(|()| true)?,
+        };
+        durable::sync_folder(folder_of(&self.path)).map(|()| is_placed)
     }
 
-    fn link(&self) -> io::Result<()> {
+    fn link(&self, earlier: Option<&Occupant>) -> io::Result<bool> {
         match durable::link(&self.file, &self.path) {
             // A link cannot replace a file. Only a rename can.
             Err(error) if error.kind() == io::ErrorKind::AlreadyExists => {
@@ -165,17 +199,24 @@ impl Replacement {
                 let name = with_hidden_name(folder_of(&self.path), |name| {
                     durable::link(&self.file, name)
                 })?;
-                self.rename(name.into_temp_path())
+                self.rename(name.into_temp_path(), earlier)
             }
-            result => result,
+            result => result.map(|()| true),
         }
     }
 
-    fn rename(&self, name: TempPath) -> io::Result<()> {
-        name.persist(&self.path)?;
-        // Closing the file would not release the lock if a forked child had the descriptor too.
+    fn rename(&self, name: TempPath, earlier: Option<&Occupant>) -> io::Result<bool> {
+        let is_placed = match earlier {
+            Some(earlier) if earlier.is_superseded_at(&self.path) => false,
+            // A writer may open the old file just after that look. Swapping allows a second look.
+            Some(earlier) if durable::exchange(&name, &self.path).is_ok() => {
+                !earlier.is_about_to_be_superseded_at(&name)
+                    || durable::exchange(&name, &self.path).map(|()| false)?
+            }
+            _ => name.persist(&self.path).map(|()| true)?,
+        };
         _ = self.file.unlock();
-        Ok(())
+        Ok(is_placed)
     }
 }
 
@@ -192,8 +233,8 @@ fn with_hidden_name<T>(
 }
 
 /// On a file system without locks the file stays unlocked, and other saves go by its age.
-fn create_locked(name: &Path) -> io::Result<File> {
-    let file = File::create_new(name)?;
+fn create_locked(name: &Path) -> io::Result<Uninherited> {
+    let file = Uninherited::new(|| File::create_new(name))?;
     // Until it is locked, another save can take it for abandoned. That one then removes it.
     match matches!(file.try_lock(), Err(TryLockError::WouldBlock)) || !name.try_exists()? {
         true => Err(io::ErrorKind::AlreadyExists.into()),

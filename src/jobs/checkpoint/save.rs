@@ -56,13 +56,14 @@ pub fn save<'a, D: DevicePtr<u8> + 'a>(
 /// # let ctx = pinpool::context(0)?;
 /// # let (pool, stream) = (pinpool::Pool::new(&ctx)?, ctx.new_stream()?);
 /// # let tensors = std::collections::BTreeMap::<String, pinpool::checkpoint::Tensor>::new();
-/// use pinpool::checkpoint::{self, Replacement};
+/// use pinpool::checkpoint::{self, Occupant, Replacement};
 ///
 /// let snapshot = checkpoint::snapshot(&tensors, None, &pool, &stream)?;
+/// let earlier = Occupant::of("latest.safetensors");
 /// let saving = std::thread::spawn(move || {
-///     let mut file = Replacement::new("step-1200.safetensors")?;
+///     let mut file = Replacement::new("latest.safetensors")?;
 ///     file.write(&snapshot.wait()?)?;
-///     file.commit()
+///     file.commit_over(&earlier) // A later save that has overtaken this one stays.
 /// });
 /// // Training goes on here.
 /// saving.join().unwrap()?;

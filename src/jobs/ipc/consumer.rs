@@ -20,7 +20,10 @@ use super::{
 };
 use crate::base::{
     error::{Error, Result},
-    os::socket::{self, Bell, Socket},
+    os::{
+        memory::Mapping,
+        socket::{self, Bell, Socket},
+    },
 };
 use crate::heap::source::{Arena, Source};
 use crate::pools::host::{Builder, Lease, Pool};
@@ -129,6 +132,19 @@ impl Consumer {
     pub fn redeem<T: Pod>(&self, token: Token) -> Result<Lease<T>> {
         self.pool().check_process()?;
         self.door.hub.ledger.redeem(token)?.cast()
+    }
+
+    /// Maps the pool's memory a second time, at addresses that are never pinned. It is for the Python
+    /// package, whose batches must look pinned to the driver only where PyTorch's would.
+    ///
+    /// Returns what to add to a block's address, wrapping, and an object that keeps the new addresses.
+    #[doc(hidden)]
+    pub fn map_unpinned(&self) -> Result<(usize, impl Send + Sync + use<>)> {
+        let hub = &self.door.hub;
+        // SAFETY: only an address leaves here, and whoever reads through it must hold the block.
+        let mapping = unsafe { Mapping::of(&hub.file) }
+            .map_err(|cause| Error::Connection { action: "map the shared memory", cause })?;
+        Ok((mapping.addr.wrapping_sub(hub.base), mapping))
     }
 
     /// Takes back the blocks whose tokens a process has made and nobody has redeemed, and returns how many

@@ -60,13 +60,13 @@ impl RawCopy {
             }
             // SAFETY: the caller keeps the stream for this call.
             Submission::open(&unsafe { borrow_stream(context, self.stream) }?)?;
-            Ok::<_, Error>(ring_for(pool, self.bytes, self.direction())?.is_some())
+            Ok::<_, Error>(ring_for(pool, context, self.bytes, self.direction())?.is_some())
         };
         ask().unwrap_or(false)
     }
 
     /// Makes the copy through `pool`, as [`Pool::upload_slice`] does, and blocks until it has ended.
-    /// A download asks for huge pages on the host, since filling new memory is otherwise bound by page faults.
+    /// A large download asks for huge pages on the host, since filling new memory is otherwise bound by page faults.
     ///
     /// # Errors
     ///

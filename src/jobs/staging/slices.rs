@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use bytemuck::Pod;
-use cudarc::driver::{CudaStream, DevicePtr, DevicePtrMut};
+use cudarc::driver::{CudaContext, CudaStream, DevicePtr, DevicePtrMut};
 
 use super::ring::{self, Ring, Shape};
 use crate::base::{
@@ -23,11 +23,20 @@ use crate::pools::host::{Lease, Pool};
 const DIRECT: usize = 2 * MIB;
 
 /// The leases for a copy of `total` bytes, or `None` if the driver's own staging is as fast.
-pub(super) fn ring_for(pool: &Pool, total: usize, direction: Direction) -> Result<Option<Ring>> {
+pub(super) fn ring_for(
+    pool: &Pool,
+    context: &CudaContext,
+    total: usize,
+    direction: Direction,
+) -> Result<Option<Ring>> {
     // One thread of ours uploads at twice the rate that it downloads, and the driver is the other way round.
     let (fewest_cores, shape) =
         if direction == Direction::Up { (2, Shape::SLICE_UP) } else { (4, Shape::SLICE_DOWN) };
-    if total < DIRECT || os::threads::cores() < fewest_cores || pool.context().is_none() {
+    if total < DIRECT
+        || os::threads::cores() < fewest_cores
+        || pool.context().is_none()
+        || direct::needs_no_staging(context)
+    {
         return Ok(None);
     }
     let ring = Ring::from_pool(pool, total, shape)?;
@@ -72,14 +81,15 @@ impl Pool {
     /// Up to fifteen threads pass the data through a few leases, so any size fits through any pool.
     /// They are started once for the process, keep to the caller's cores, and sleep when idle.
     /// It never waits for room: the copy goes straight to the driver if the pool is full. So does
-    /// one that the driver makes as fast: under 2 MiB, or with one core, or a download with under four.
+    /// one that the driver makes as fast: under 2 MiB, or with one core, or a download with under four,
+    /// or where the GPU reads ordinary memory at full speed, as on Grace Hopper and Jetson.
     pub fn upload_slice<T: Pod, D: DevicePtrMut<T>>(
         &self,
         src: &[T],
         dst: &mut D,
         stream: &Arc<CudaStream>,
     ) -> Result<()> {
-        let Some(ring) = ring_for(self, size_of_val(src), Direction::Up)? else {
+        let Some(ring) = ring_for(self, stream.context(), size_of_val(src), Direction::Up)? else {
             return direct::upload(src, dst, stream);
         };
         Error::check_len("device buffer", dst.len(), src.len())?;
@@ -107,7 +117,8 @@ impl Pool {
         dst: &mut [T],
         stream: &Arc<CudaStream>,
     ) -> Result<()> {
-        let Some(ring) = ring_for(self, size_of_val(dst), Direction::Down)? else {
+        let Some(ring) = ring_for(self, stream.context(), size_of_val(dst), Direction::Down)?
+        else {
             return direct::download(src, dst, stream);
         };
         Error::check_len("device buffer", src.len(), dst.len())?;

@@ -185,6 +185,61 @@ tests!(
         });
     }
 
+    #[needs(Linux)]
+    fn a_late_commit_leaves_what_was_written_since_and_replaces_all_else() {
+        type Meanwhile = fn(&Path) -> std::io::Result<()>;
+        let cases: [(Meanwhile, &[u8]); 6] = [
+            (|path| fs::write(path, "later"), b"later"),
+            (
+                |path| {
+                    fs::write(path.with_extension("new"), "later")
+                        .and(fs::rename(path.with_extension("new"), path))
+                },
+                b"later",
+            ),
+            (|_| Ok(()), b"ours"),
+            (|path| fs::remove_file(path), b"ours"),
+            (|path| fs::set_permissions(path, fs::Permissions::from_mode(0o600)), b"ours"),
+            (|path| fs::hard_link(path, path.with_extension("best")), b"ours"),
+        ];
+        either_way(|folder| {
+            for has_older in [false, true] {
+                for (meanwhile, expected) in cases {
+                    let path = folder.join("w");
+                    _ = if has_older { fs::write(&path, "older") } else { fs::remove_file(&path) };
+                    let (earlier, mut file) = (
+                        pinpool::checkpoint::Occupant::of(&path),
+                        Replacement::new(&path).unwrap(),
+                    );
+                    _ = meanwhile(&path);
+                    file.write(b"ours").unwrap();
+                    assert_eq!(file.commit_over(&earlier).unwrap(), expected == b"ours");
+                    assert_eq!(fs::read(&path).unwrap(), expected);
+                    _ = fs::remove_file(path.with_extension("best"));
+                    assert_eq!(names(folder), ["w"]);
+                }
+            }
+        });
+    }
+
+    #[needs(Linux)]
+    fn a_forked_child_does_not_keep_the_new_file_open() {
+        either_way(|folder| {
+            let has_it = || {
+                let open = fs::read_dir("/proc/self/fd").unwrap().flatten();
+                open.filter_map(|each| each.path().read_link().ok())
+                    .any(|to| to.starts_with(folder))
+            };
+            let mut file = Replacement::new(folder.join("w")).unwrap();
+            assert!(
+                has_it()
+                    && crate::environment::in_fork(|| !has_it() && file.write(b"child").is_err())
+            );
+            file.write(b"parent").and_then(|()| file.commit()).unwrap();
+            assert_eq!(fs::read(folder.join("w")).unwrap(), b"parent");
+        });
+    }
+
     #[needs(Driver)]
     fn a_link_is_replaced_and_the_blob_that_it_led_to_is_left_alone() {
         either_way(|folder| {

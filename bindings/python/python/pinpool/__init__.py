@@ -13,12 +13,13 @@ from ._pool import Pool, note_use
 
 if TYPE_CHECKING:
     from . import cupy as cupy
+    from . import lightning as lightning
     from . import torch as torch
 
 __all__ = ["Pool", "__version__", "note_use"]
 
 
 def __getattr__(name: str) -> ModuleType:
-    if name in ("torch", "cupy"):
+    if name in ("torch", "cupy", "lightning"):
         return importlib.import_module(f"{__name__}.{name}")
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

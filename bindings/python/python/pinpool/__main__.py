@@ -1,5 +1,6 @@
 """`python -m pinpool` says which parts work here, and what they gain. It fails if one does not work."""
 
+import argparse
 import ctypes
 import importlib.util
 import platform
@@ -107,4 +108,5 @@ def main() -> int:
 
 
 if __name__ == "__main__":
+    argparse.ArgumentParser("python -m pinpool", description=__doc__).parse_args()
     sys.exit(main())

@@ -6,7 +6,6 @@ import logging
 import os
 import shlex
 import shutil
-import struct
 import sys
 import tempfile
 from collections.abc import Sequence
@@ -101,18 +100,10 @@ def _load_existing(source: Path) -> bool:
     prebuilt = PREBUILT / _compiler.file_name(source, torch.__version__, torch.version.git_version)
     for path, where in [(prebuilt, "prebuilt"), (_cached(source), "compiled here")]:
         with contextlib.suppress(OSError):
-            if _is_whole(path.read_bytes()):
+            if _compiler.is_intact(path.read_bytes()):
                 _loaded[source] = ctypes.CDLL(str(path)), where
                 return True
     return False
-
-
-def _is_whole(elf: bytes) -> bool:
-    """Loading a library that was cut short kills the process. A whole one ends with its table of sections."""
-    if len(elf) < 64:
-        return False
-    start, entry_bytes, entries = struct.unpack_from("=Q10xHH", elf, 40)
-    return bool(start + entry_bytes * entries <= len(elf))
 
 
 def _cached(source: Path) -> Path:

@@ -13,7 +13,6 @@ from typing import Any
 import torch
 from torch.utils.data._utils import collate
 
-from ._receiver import gpu_in_use
 from ._storages import is_plain
 
 Empty = Callable[[torch.dtype, Sequence[int]], torch.Tensor | None]
@@ -23,32 +22,21 @@ _MAKERS = [getattr(collate, f"collate_{kind}_fn") for kind in ("tensor", "numpy_
 class _Wanted(threading.local):
     # In a worker, where to get the tensor to stack into.
     empty: Empty | None = None
-    # With no workers, whether to pin each tensor that is made.
-    pins = False
 
 
 _wanted = _Wanted()
 
 
 @contextlib.contextmanager
-def placing(empty: Empty | None = None, pins: bool = False) -> Iterator[None]:
+def placing(empty: Empty) -> Iterator[None]:
     for kind, make in collate.default_collate_fn_map.items():
         if make in _MAKERS:
             collate.default_collate_fn_map[kind] = functools.partial(_make, make)
-    before = _wanted.empty, _wanted.pins
-    _wanted.empty, _wanted.pins = empty, pins
+    before, _wanted.empty = _wanted.empty, empty
     try:
         yield
     finally:
-        _wanted.empty, _wanted.pins = before
-
-
-def pinning(collate_fn: Callable[[Any], Any], samples: Any) -> Any:
-    """Pins only the tensors that `default_collate` makes, since nothing else can have a view of those."""
-    if gpu_in_use() is None:
-        return collate_fn(samples)
-    with placing(pins=True):
-        return collate_fn(samples)
+        _wanted.empty = before
 
 
 def _make(make: Callable[..., Any], samples: Any, *, collate_fn_map: Any = None) -> Any:
@@ -56,8 +44,4 @@ def _make(make: Callable[..., Any], samples: Any, *, collate_fn_map: Any = None)
     if _wanted.empty and make is collate.collate_tensor_fn and is_plain(first):
         if (out := _wanted.empty(first.dtype, (len(samples), *first.shape))) is not None:
             return torch.stack(samples, out=out)
-    made = make(samples, collate_fn_map=collate_fn_map)
-    if _wanted.pins and type(made) is torch.Tensor and is_plain(made):
-        with contextlib.suppress(RuntimeError):
-            return made.pin_memory()
-    return made
+    return make(samples, collate_fn_map=collate_fn_map)

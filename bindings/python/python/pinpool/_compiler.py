@@ -40,3 +40,10 @@ def run(
     result = subprocess.run(command, capture_output=True, text=True, errors="replace")
     if result.returncode != 0:
         raise RuntimeError(f"pinpool could not compile {source.name} for PyTorch:\n{result.stderr[-4000:]}")
+    library = out.read_bytes()
+    out.write_bytes(library + hashlib.sha256(library).digest())
+
+
+def is_intact(library: bytes) -> bool:
+    """Loading a damaged library can kill the process, so each ends with its digest, which loaders ignore."""
+    return hashlib.sha256(library[:-32]).digest() == library[-32:]

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from . import _memory, _native, _safetensors
+from . import _memory, _native, _queue, _safetensors
 from ._memory import Device
 from ._settings import choose
 
@@ -48,6 +48,7 @@ def load_file(
             raise ValueError(f'the backend {backend!r} is neither "mmap" nor "pread"')
         target = _memory.resolve("cpu" if device is None else device)
         _memory.refuse_capture(target, "loading a file")
+        _queue.wait_for(filename)
         checkpoint = _native.Checkpoint(os.fspath(filename))
         listed = {name: (dtype, shape) for name, dtype, shape in checkpoint.tensors()}
         forms = {name: _safetensors.in_pytorch(name, *listed[name]) for name in _chosen(listed, select)}
@@ -87,12 +88,13 @@ def save_file(
         OSError: The file cannot be written.
     """
     header, parts = _safetensors.lay_out(tensors, metadata)
+    _queue.wait_for(filename)
     links = {device: _link(device) for device in {part.device for part in parts}}
     total, done = sum(part.nbytes for part in parts), 0
     with (
         _also_as_the_references(OSError),
         _reporting(progress, total, filename) as report,
-        replacing(filename) as file,
+        contextlib.closing(_native.Replacement(os.fspath(filename))) as file,
     ):
         write_bytes(file, header)
         for part in parts:
@@ -100,17 +102,7 @@ def save_file(
                 size = min(_STEP, part.nbytes - start)
                 file.write(part.data_ptr() + start, size, links[part.device])
                 report(done := done + size)
-
-
-@contextlib.contextmanager
-def replacing(path: Path) -> Iterator[_native.Replacement]:
-    """A new file, which takes the place of `path` unless the block raises."""
-    file = _native.Replacement(os.fspath(path))
-    try:
-        yield file
-        file.close(commits=True)
-    finally:
-        file.close(commits=False)
+        file.commit(None)
 
 
 def write_bytes(file: _native.Replacement, data: Any) -> None:
@@ -136,7 +128,7 @@ def _link(device: torch.device) -> tuple[_native.NativePool, int, int] | None:
 @functools.cache
 def _pool(device: int, _process: int) -> _native.NativePool:
     """It holds the staging ring of each thread that is loading or saving, which is at most 32 MiB."""
-    return _native.NativePool(choose({"reserve": 0}, {"limit": "256MiB", "source": "shared"}), device)
+    return _native.NativePool(choose({"reserve": 0}, {"limit": "256MiB", "source": "auto"}), device)
 
 
 @contextlib.contextmanager

@@ -8,8 +8,8 @@ import io
 import math
 import os
 import weakref
-from collections import Counter
-from collections.abc import Callable, Sequence
+from collections import Counter, UserString
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from multiprocessing.reduction import ForkingPickler
 from typing import Any
 
@@ -24,6 +24,8 @@ from ._receiver import Piece, View
 
 # A shorter array crosses as quickly in the pickle.
 _LARGE_ARRAY = 128 << 10
+# Sequences that hold no tensors.
+_FLAT = (str, bytes, bytearray, range, UserString)
 
 
 class Sender:
@@ -44,7 +46,7 @@ class Sender:
         packer = _Packer(self)
         batch = packer.pack(samples)
         pieces = [packer.hand_over(piece) if isinstance(piece, int) else piece for piece in packer.pieces]
-        return _Parcel(self.address, pieces, packer.views, batch, packer.refusal)
+        return _Parcel(self.address, pieces, packer.unpinned, packer.views, batch, packer.refusal)
 
 
 class _Parcel:
@@ -89,10 +91,7 @@ class _Pickler(ForkingPickler):
 
 
 class _CountingPickler(_Pickler):
-    """PyTorch's pinning gives each mention of a tensor its own storage, unless it is pinned already.
-
-    So a storage that a batch mentions twice must arrive unpinned.
-    """
+    """Counts how often a batch mentions each storage."""
 
     def __init__(self, file: io.BytesIO) -> None:
         super().__init__(file)
@@ -100,10 +99,19 @@ class _CountingPickler(_Pickler):
 
     def persistent_id(self, value: Any) -> None:
         if isinstance(value, torch.Tensor) and value is not self.base and _storages.is_plain(value):
-            storage = value.untyped_storage()._cdata
-            self.mentions[storage] += 1
-            if self.mentions[storage] > 1:
-                self.left_to_pytorch.add(storage)
+            self.mentions[value.untyped_storage()._cdata] += 1
+
+
+def _sure_to_be_pinned(batch: Any) -> Iterator[int]:
+    """The storage of each tensor that PyTorch's pinning reaches with no help from the batch's own code."""
+    if isinstance(batch, torch.Tensor):
+        if _storages.is_plain(batch):
+            yield batch.untyped_storage()._cdata
+    elif isinstance(batch, Mapping | Sequence) and not (
+        isinstance(batch, _FLAT) or hasattr(batch, "pin_memory")
+    ):
+        for part in batch.values() if isinstance(batch, Mapping) else batch:
+            yield from _sure_to_be_pinned(part)
 
 
 class _Packer:
@@ -118,6 +126,8 @@ class _Packer:
         # What crosses: the address of a block, or bytes that take PyTorch's own route.
         self.pieces: list[int | torch.Tensor] = []
         self.views: list[View] = []
+        # The numbers of the pieces that must not look pinned.
+        self.unpinned: set[int] = set()
 
     def lease(self, size: int) -> "_native.Outgoing | None":
         try:
@@ -151,9 +161,17 @@ class _Packer:
             leaves = (leaf for leaf in tree_leaves(samples) if isinstance(leaf, torch.Tensor))
             shared = (leaf for leaf in leaves if _storages.is_plain(leaf) and leaf.is_shared())
             pickler.left_to_pytorch.update(leaf.untyped_storage()._cdata for leaf in shared)
+        # A `non_blocking` copy of pinned memory returns before it has read it, so only what PyTorch would
+        # pin may arrive so. And PyTorch gives each mention of an unpinned tensor a pinned copy of its own.
+        pinned: Iterable[int] = by_storage
+        if isinstance(pickler, _CountingPickler):
+            reached = Counter(_sure_to_be_pinned(batch))
+            pinned = {storage for storage in reached if reached[storage] == pickler.mentions[storage] == 1}
         views: dict[int, View] = {}
         for storage, tensors in by_storage.items():
+            first = len(self.pieces)
             views |= self.send(tensors, storage in pickler.left_to_pytorch)
+            self.unpinned.update(() if storage in pinned else range(first, len(self.pieces)))
         self.views = [views[id(tensor)] for tensor in pickler.tensors]
         return file.getvalue()
 

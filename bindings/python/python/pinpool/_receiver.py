@@ -1,9 +1,11 @@
 """The main process's end of a loader, which owns the memory and turns parcels back into batches."""
 
+import functools
 import os
 import pickle
 import sys
 import threading
+import types
 import weakref
 from typing import Any
 
@@ -61,6 +63,17 @@ class Receiver:
                 if not _shim.has_warned:
                     self.refusal = self.refusal or f"their memory cannot be pinned: {error}"
 
+    @functools.cached_property
+    def unpinned(self) -> _native.Unpinned:
+        return self.consumer.map_unpinned()
+
+    def open(self, token: bytes, is_pinned: bool) -> torch.Tensor:
+        block = self.consumer.redeem(token)
+        if is_pinned:
+            return tensor_over(block)
+        moved = block.__array_interface__ | {"data": (block.ptr + self.unpinned.shift, False)}
+        return tensor_over(types.SimpleNamespace(__array_interface__=moved, keeps=(block, self.unpinned)))
+
 
 def tensor_over(block: Any) -> torch.Tensor:
     """The bytes of a block, which stays for as long as the tensor's storage does.
@@ -74,14 +87,23 @@ def tensor_over(block: Any) -> torch.Tensor:
 
 
 def open_parcel(
-    address: str, pieces: list[Piece], views: list[View], batch: bytes, refusal: str | None
+    address: str,
+    pieces: list[Piece],
+    unpinned: set[int],
+    views: list[View],
+    batch: bytes,
+    refusal: str | None,
 ) -> Any:
     receiver = _receivers[address]
     receiver.refusal = receiver.refusal or refusal
     counts["loader_fallbacks" if refusal else "loader_batches"] += 1
     receiver.pin_if_gpu_in_use()
-    redeem = receiver.consumer.redeem
-    storages = [(tensor_over(redeem(p)) if isinstance(p, bytes) else p).untyped_storage() for p in pieces]
+    storages = [
+        (
+            receiver.open(piece, number not in unpinned) if isinstance(piece, bytes) else piece
+        ).untyped_storage()
+        for number, piece in enumerate(pieces)
+    ]
     _opening.tensors = [
         torch.empty(0, dtype=dtype, device="cpu").set_(storages[piece], offset, shape, strides)
         for piece, dtype, offset, shape, strides in views

@@ -5,7 +5,6 @@ place, so it does not matter when a loader's class was imported. The iterators t
 another `collate_fn`, and a subclass of their own class. The others are not touched.
 """
 
-import enum
 import functools
 import os
 import threading
@@ -13,22 +12,13 @@ import warnings
 from collections.abc import Callable
 from typing import Any
 
-import torch
 from torch.utils.data import dataloader
 
 from . import _native
+from ._memory import default_limit
 from ._parcel import Sender
 from ._receiver import Receiver, counts
 from ._settings import choose
-
-# The variables in which torchrun, Slurm, Open MPI and MPICH give the number of ranks on one host.
-_RANKS = ["LOCAL_WORLD_SIZE", "SLURM_NTASKS_PER_NODE", "OMPI_COMM_WORLD_LOCAL_SIZE", "MPI_LOCALNRANKS"]
-
-
-class Pinning(enum.IntEnum):
-    """Our loader's default `pin_memory`. It is false, and a library that rebuilds the loader hands it on."""
-
-    ONCE_A_GPU_IS_USED = 0
 
 
 class Keeper:
@@ -78,15 +68,6 @@ def _shared_by(_process: int) -> _Shared:
     return _Shared()
 
 
-def default_limit() -> str:
-    """A quarter of the memory, shared out among the ranks on this host."""
-    told = (os.environ.get(name, "") for name in _RANKS)
-    ranks = max((int(text) for text in told if text.isdecimal()), default=0)
-    if not ranks and torch.distributed.is_available() and torch.distributed.is_initialized():
-        ranks = min(torch.distributed.get_world_size(), torch.cuda.device_count() or os.cpu_count() or 1)
-    return f"{25 / max(ranks, 1):f}%"
-
-
 def take_over(given: dict[str, Any]) -> None:
     """From now on, every loader that has workers and pins takes our route, with these settings."""
     watch_iterators()
@@ -118,7 +99,7 @@ def _has_workers(kind: type) -> bool:
 def _reroute(iterator: Any, loader: Any) -> None:
     if hasattr(type(loader), "_pinpool_receiver"):
         receiver = loader._pinpool_receiver()
-    elif _Shared.given is not None and (loader.pin_memory or isinstance(loader.pin_memory, Pinning)):
+    elif _Shared.given is not None and loader.pin_memory:
         receiver = _shared_by(os.getpid()).get()
     else:
         return

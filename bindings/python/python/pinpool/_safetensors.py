@@ -1,6 +1,7 @@
 """PyTorch's tensors in the terms of the safetensors format, as the reference library has them."""
 
 import itertools
+import math
 from collections import defaultdict
 from typing import Any
 
@@ -38,8 +39,10 @@ _NAMES = {dtype: name for name, dtype in TYPES.items()}
 
 def in_pytorch(name: str, dtype: str, shape: list[int]) -> tuple[list[int], torch.dtype]:
     """The shape and type of a file's tensor. The format counts 4-bit values, and PyTorch their pairs."""
-    if dtype not in TYPES or dtype == "F4" and shape[-1] % 2:
-        raise ValueError(f"PyTorch has no type for the tensor {name!r}, which is {shape} of {dtype}")
+    # The format allows any lengths beside a zero, but PyTorch's strides must fit in 63 bits.
+    overflows = math.prod(max(length, 1) for length in shape) >> 63
+    if dtype not in TYPES or overflows or dtype == "F4" and (not shape or shape[-1] % 2):
+        raise ValueError(f"PyTorch cannot hold the tensor {name!r}, which is {shape} of {dtype}")
     return [*shape[:-1], shape[-1] // 2] if dtype == "F4" else shape, TYPES[dtype]
 
 

@@ -1,17 +1,21 @@
 """Putting the shims between PyTorch and the pool. Each call raises `RuntimeError` if its shim cannot work."""
 
 import ctypes
+import threading
 
 from . import _build, _native
 
 # Whether `install` has said that the allocator's shim does not work, so that a loader need not.
 has_warned = False
+_lock = threading.RLock()
 
 
 def attach(allocates: bool) -> None:
     """Has PyTorch report its copies of our blocks. With `allocates`, its pinned tensors are ours too."""
     hooks = ctypes.c_void_p(_native.torch_hooks())
-    _build.library("allocator").pinpool_attach(hooks, ctypes.c_bool(allocates))
+    library = _build.library("allocator")
+    with _lock:
+        library.pinpool_attach(hooks, ctypes.c_bool(allocates))
 
 
 def attach_copies() -> None:

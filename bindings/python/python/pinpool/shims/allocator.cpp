@@ -38,7 +38,6 @@ struct Hooks {
   bool (*record)(void* pointer, size_t device, void* stream);
   Failure (*empty_cache)();
   void (*figures)(Figures*);
-  void (*set_capturing)(bool);
 };
 
 // A device that the program uses already, so that pinning opens no context on another.
@@ -78,6 +77,7 @@ thread_local int open_pools = 0;
 struct Allocator final : at::HostAllocator {
   const Hooks* hooks = nullptr;
   at::HostAllocator* stock = nullptr;
+  // PyTorch never says that a failed capture has ended, so `is_capturing` can stay set. That is only slower.
   std::atomic<bool> allocates{false}, is_capturing{false}, keeps_history{false};
   // It guards the rest.
   BriefLock mutex;
@@ -140,14 +140,14 @@ struct Allocator final : at::HostAllocator {
     if (stock) stock->begin_allocate_to_pool(id, std::move(filter));
     std::lock_guard<BriefLock> lock(mutex);
     captures.insert(id);
-    hooks->set_capturing(is_capturing = true);
+    is_capturing = true;
   }
 
   void end_allocate_to_pool(c10::MempoolId_t id) override {
     if (stock) stock->end_allocate_to_pool(id);
     std::lock_guard<BriefLock> lock(mutex);
     captures.erase(id);
-    hooks->set_capturing(is_capturing = !captures.empty());
+    is_capturing = !captures.empty();
   }
 
   void release_pool(c10::MempoolId_t id) override {

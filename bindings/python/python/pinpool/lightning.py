@@ -1,0 +1,70 @@
+"""Background saves for Lightning: `Trainer(plugins=[pinpool.lightning.CheckpointIO()])`."""
+
+import functools
+import math
+import os
+from typing import Any
+
+import fsspec
+from fsspec.implementations.local import LocalFileSystem
+from lightning.fabric.plugins import TorchCheckpointIO
+
+from . import _queue
+from ._background import save_pickled
+
+
+class CheckpointIO(TorchCheckpointIO):
+    """Lightning's own plugin, except that a save to a local path stops training only for one download.
+
+    Lightning waits for a checkpoint when it next looks for it, and for all of them when `fit` ends.
+    """
+
+    def save_checkpoint(self, checkpoint: dict[str, Any], path: Any, storage_options: Any = None) -> None:
+        if storage_options is not None or not (local := _local(path)):
+            return super().save_checkpoint(checkpoint, path, storage_options)
+        _wait_in_fsspec()
+        os.makedirs(os.path.dirname(local), exist_ok=True)
+        # Lightning replaces a link, such as `last.ckpt`, and leaves the checkpoint that it led to.
+        save_pickled(checkpoint, _queue.entry(local))
+
+    def remove_checkpoint(self, path: Any) -> None:
+        """An old checkpoint goes only once the saves before this call have landed, and stays if one fails."""
+        remove, queue = super().remove_checkpoint, _queue.queue()
+        if not (local := _local(path)) or os.path.isdir(local):
+            return remove(path)
+        earlier = list(queue.unlanded)
+
+        def remove_if_replaced() -> None:
+            if not any(job.failure for job in earlier) and os.path.lexists(local):
+                os.remove(local)
+
+        queue.add(_queue.entry(local), 0, math.inf, lambda: remove_if_replaced)
+
+    def teardown(self) -> None:
+        _queue.queue().finish()
+        _queue.queue().raise_unseen()
+
+
+def _local(path: Any) -> str | None:
+    system, name = fsspec.core.url_to_fs(str(path))
+    return name if isinstance(system, LocalFileSystem) else None
+
+
+@functools.cache
+def _wait_in_fsspec() -> None:
+    """Lightning loads checkpoints, and picks unused names for them, without asking its plugin.
+
+    It does all that through fsspec, so each look at a path there first waits for that path's saves.
+    """
+
+    def waiting(look: Any) -> Any:
+        @functools.wraps(look)
+        def wait_and_look(self: Any, path: Any, *args: Any, **kwargs: Any) -> Any:
+            if not isinstance(path, os.DirEntry):
+                _queue.wait_for(self._strip_protocol(path))
+            return look(self, path, *args, **kwargs)
+
+        return wait_and_look
+
+    for name in ("info", "isfile", "lexists", "ls", "_open"):
+        setattr(LocalFileSystem, name, waiting(getattr(LocalFileSystem, name)))
