@@ -1,25 +1,27 @@
-//! The functions that `shims/allocator.cpp` calls, on any thread and without Python.
+//! The functions that the shim `allocator.cpp` calls, on any thread and without Python.
 
 use std::{
     cell::RefCell,
     ffi::{CString, c_char},
     panic::{self, AssertUnwindSafe},
     ptr,
-    sync::OnceLock,
+    sync::{Arc, OnceLock},
 };
 
 use parking_lot::Mutex;
 use pinpool::{Builder, Pool, RawBlocks, Result};
 use pyo3::prelude::*;
 
-use crate::{Class, describe, pool::NativePool, settings::Settings};
+use crate::{
+    Class, describe,
+    owner::{self, Listed},
+    settings::Settings,
+};
 
 /// The pool's settings, and the device that the user chose for it.
 static SETTINGS: Mutex<Option<(Builder, Option<usize>)>> = Mutex::new(None);
 /// Built for the first pinned tensor, and never dropped, since tensors can outlive the interpreter.
-static POOL: OnceLock<Pool> = OnceLock::new();
-/// The pools of loaders and saves. PyTorch's own cache would hold their memory, so they are emptied with it.
-static OTHER_POOLS: Mutex<Vec<Pool>> = Mutex::new(Vec::new());
+static POOL: OnceLock<Arc<Listed>> = OnceLock::new();
 
 /// As `Hooks` in the shim.
 #[repr(C)]
@@ -60,27 +62,17 @@ pub fn configure_torch(settings: &Settings, device: Option<usize>) {
     *SETTINGS.lock() = Some((settings.builder(), device));
 }
 
-#[pyfunction]
-pub fn empty_with_torch(pool: &NativePool) {
-    OTHER_POOLS.lock().push(pool.0.clone());
-}
-
-/// The pool behind PyTorch's pinned tensors, once there has been one.
-#[pyfunction]
-pub fn torch_pool() -> Option<NativePool> {
-    POOL.get().cloned().map(NativePool)
-}
-
 pub fn pool(device: usize) -> Result<&'static Pool> {
-    if let Some(pool) = POOL.get() {
-        return Ok(pool);
+    if let Some(listed) = POOL.get() {
+        return Ok(&listed.pool);
     }
     let settings = SETTINGS.lock();
     let (builder, chosen) = settings.clone().unwrap_or_default();
     if POOL.get().is_none() {
-        _ = POOL.set(builder.build(&RawBlocks::global().context(chosen.unwrap_or(device))?)?);
+        let pool = builder.build(&RawBlocks::global().context(chosen.unwrap_or(device))?)?;
+        _ = POOL.set(owner::list(pool, "tensors", true, true));
     }
-    Ok(POOL.get().expect("it was set under the lock"))
+    Ok(&POOL.get().expect("it was set under the lock").pool)
 }
 
 /// The text is valid until this thread's next error.
@@ -122,19 +114,16 @@ unsafe extern "C" fn record(address: usize, device: usize, stream: usize) -> boo
 
 /// Entering a graph's capture calls this, so the reserve stays, as PyTorch's own does.
 extern "C" fn empty_cache() -> Failure {
-    let others = OTHER_POOLS.try_lock().map(|pools| pools.clone()).unwrap_or_default();
     error_of(|| {
         RawBlocks::global().reclaim();
-        // A forked child sees no chunks.
-        let mut pools =
-            POOL.get().into_iter().chain(&others).filter(|pool| !pool.chunks().is_empty());
-        pools.try_for_each(|pool| pool.trim_to_reserve().map(drop))
+        let mut caches = owner::all().into_iter().filter(|listed| listed.is_cache);
+        caches.try_for_each(|listed| listed.pool.trim_to_reserve().map(drop))
     })
 }
 
 extern "C" fn figures(figures: &mut Figures) {
     let (stats, chunks) =
-        POOL.get().map(|pool| (pool.stats(), pool.chunks().len())).unwrap_or_default();
+        POOL.get().map(|it| (it.pool.stats(), it.pool.chunks().len())).unwrap_or_default();
     *figures = Figures {
         reserved: stats.reserved as i64,
         chunks: chunks as i64,

@@ -1,4 +1,4 @@
-//! Checkpoints' files, for tensors that `_files.py` gives by address and keeps alive.
+//! Checkpoints' files, for tensors that the Python half gives by address and keeps alive.
 
 use std::{
     borrow::Cow,
@@ -11,12 +11,15 @@ use std::{
 
 use pinpool::{
     DeviceSpan, Pool, RawBlocks, Result, WorkResult, borrow_stream,
-    checkpoint::{self, Tensor},
+    checkpoint::{self, Dtype, Tensor},
     cudarc::driver::CudaStream,
 };
 use pyo3::{exceptions::PyValueError, prelude::*};
 
-use crate::{exception, pool::NativePool};
+use crate::{
+    exception,
+    pool::{Block, NativePool},
+};
 
 /// How long Ctrl-C may go unanswered, and a progress bar stand still.
 const REPORT_EVERY: Duration = Duration::from_millis(50);
@@ -24,11 +27,14 @@ const REPORT_EVERY: Duration = Duration::from_millis(50);
 /// A pool to stage through, a device, and PyTorch's current stream there.
 type Link = (Py<NativePool>, usize, usize);
 
+/// An address and a length.
+type Part = (usize, usize);
+
 fn open((pool, device, stream): &Link) -> Result<(&Pool, Arc<CudaStream>)> {
     let (context, stream) =
         (RawBlocks::global().context(*device)?, ptr::with_exposed_provenance_mut(*stream));
     // SAFETY: PyTorch's streams are of the primary context, and it never destroys them.
-    Ok((&pool.get().0, unsafe { borrow_stream(&context, stream) }?))
+    Ok((&pool.get().0.pool, unsafe { borrow_stream(&context, stream) }?))
 }
 
 /// PyTorch gives an empty tensor no address, and a slice needs one.
@@ -123,6 +129,23 @@ pub fn header(
     Ok((bytes.into(), order))
 }
 
+/// A block that ends with these ranges of the link's GPU, one after the other.
+#[pyfunction]
+pub fn snapshot(py: Python<'_>, parts: Vec<Part>, link: Link) -> PyResult<Block> {
+    let take = || {
+        let (pool, stream) = open(&link)?;
+        let tensors = Vec::from_iter(parts.iter().enumerate().map(|(number, &(address, len))| {
+            // SAFETY: the caller keeps the bytes until this returns, and they are ordered on that stream.
+            let data = unsafe { DeviceSpan::from_raw_parts(address as u64, len, &stream) };
+            // Tensors of one type are laid out in the order of their names.
+            (format!("{number:010}"), Tensor { dtype: Dtype::U8, shape: vec![len], data })
+        }));
+        checkpoint::snapshot(tensors.iter().map(|(name, it)| (name, it)), None, pool, &stream)?
+            .wait()
+    };
+    Block::new(py.detach(take).map_err(exception)?, link.0.get())
+}
+
 /// It is `None` once it is closed.
 #[pyclass(module = "pinpool._native")]
 pub struct Replacement(Option<checkpoint::Replacement>);
@@ -134,17 +157,11 @@ impl Replacement {
         Ok(Replacement(Some(py.detach(|| checkpoint::Replacement::new(path)).map_err(exception)?)))
     }
 
-    /// Adds bytes of the link's GPU, or of the host if there is none.
-    fn write(
-        &mut self,
-        py: Python<'_>,
-        address: usize,
-        size: usize,
-        link: Option<Link>,
-    ) -> PyResult<()> {
+    /// Adds ranges of the link's GPU, or of the host if there is none.
+    fn write(&mut self, py: Python<'_>, parts: Vec<Part>, link: Option<Link>) -> PyResult<()> {
         let file = self.0.as_mut().ok_or_else(closed)?;
         // SAFETY: the caller keeps the bytes, and those on a GPU are ordered on the link's stream.
-        let write = || unsafe {
+        let write = |(address, size): Part| unsafe {
             match link.as_ref().map(open).transpose()? {
                 Some((pool, stream)) => file.download(
                     &[&DeviceSpan::from_raw_parts(address as u64, size, &stream)],
@@ -154,7 +171,7 @@ impl Replacement {
                 None => file.write(slice::from_raw_parts(bytes_at(address, size), size)),
             }
         };
-        py.detach(write).map_err(exception)
+        py.detach(|| parts.into_iter().try_for_each(write)).map_err(exception)
     }
 
     /// Says whether the file took its place, which it does unless the path has changed since `earlier`.

@@ -1,4 +1,4 @@
-//! The functions that `shims/copies.cpp` calls, on any thread and without Python.
+//! The functions that the shim `copies.cpp` calls, on any thread and without Python.
 
 use std::{
     panic::{self, AssertUnwindSafe},

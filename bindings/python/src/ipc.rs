@@ -1,6 +1,6 @@
 //! The two ends of `pinpool.torch.DataLoader`'s shared memory.
 
-use std::time::Duration;
+use std::{sync::atomic::Ordering::Relaxed, time::Duration};
 
 use parking_lot::Mutex;
 use pinpool::{
@@ -10,26 +10,30 @@ use pinpool::{
 use pyo3::{exceptions::PyValueError, prelude::*, types::PyDict};
 
 use crate::{
-    exception,
+    exception, owner,
     pool::{Block, NativePool, array_interface},
     settings::Settings,
 };
 
 /// It is `None` only while it drops.
 #[pyclass(frozen, module = "pinpool._native")]
-pub struct Consumer(Option<ipc::Consumer>);
+pub struct Consumer(Option<(ipc::Consumer, NativePool)>);
 
 #[pymethods]
 impl Consumer {
     /// The memory is not pinned until `pin` is called.
     #[new]
-    fn new(py: Python<'_>, settings: &Settings) -> PyResult<Consumer> {
+    fn new(py: Python<'_>, settings: &Settings, is_cache: bool) -> PyResult<Consumer> {
         let builder = settings.builder();
-        Ok(Consumer(Some(py.detach(|| ipc::Consumer::unpinned(builder)).map_err(exception)?)))
+        let consumer = py.detach(|| ipc::Consumer::unpinned(builder)).map_err(exception)?;
+        let pool = NativePool(owner::list(consumer.pool().clone(), "loaders", false, is_cache));
+        Ok(Consumer(Some((consumer, pool))))
     }
 
     fn pin(&self, py: Python<'_>, device: usize) -> PyResult<()> {
-        py.detach(|| self.inner().pin(&RawBlocks::global().context(device)?)).map_err(exception)
+        py.detach(|| self.inner().pin(&RawBlocks::global().context(device)?)).map_err(exception)?;
+        self.pool().0.is_pinned.store(true, Relaxed);
+        Ok(())
     }
 
     #[getter]
@@ -39,7 +43,7 @@ impl Consumer {
 
     #[getter]
     fn pool(&self) -> NativePool {
-        NativePool(self.inner().pool().clone())
+        NativePool(self.0.as_ref().expect("present until dropped").1.0.clone())
     }
 
     fn map_unpinned(&self) -> PyResult<Unpinned> {
@@ -51,7 +55,7 @@ impl Consumer {
         let lease = Token::from_bytes(token)
             .and_then(|token| self.inner().redeem(token))
             .map_err(exception)?;
-        Block::new(lease.len(), lease)
+        Block::new(lease, &self.pool())
     }
 
     fn revoke(&self, py: Python<'_>, pid: u32) -> PyResult<usize> {
@@ -63,7 +67,7 @@ impl Consumer {
 
 impl Consumer {
     fn inner(&self) -> &ipc::Consumer {
-        self.0.as_ref().expect("present until dropped")
+        &self.0.as_ref().expect("present until dropped").0
     }
 }
 
@@ -94,7 +98,7 @@ pub struct Producer(ipc::Producer);
 impl Producer {
     #[new]
     fn new(py: Python<'_>, address: &str) -> PyResult<Producer> {
-        // SAFETY: the loader's workers reach the memory only through their blocks, and `_parcel.py`
+        // SAFETY: the loader's workers reach the memory only through their blocks, and `parcel.py`
         // hands a block over only when no tensor of it is left.
         py.detach(|| unsafe { ipc::Producer::attach(address) }).map(Producer).map_err(exception)
     }

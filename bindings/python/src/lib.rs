@@ -5,6 +5,7 @@ mod checkpoint;
 mod copies;
 #[cfg(target_os = "linux")]
 mod ipc;
+mod owner;
 mod pool;
 mod settings;
 
@@ -16,7 +17,7 @@ use pyo3::{
     prelude::*,
 };
 
-/// Which of Python's exceptions an error is. `shims/allocator.cpp` has the same numbers.
+/// Which of Python's exceptions an error is. The shim `allocator.cpp` has the same numbers.
 #[repr(C)]
 #[derive(Clone, Copy)]
 enum Class {
@@ -71,10 +72,10 @@ mod _native {
     use super::ipc::{Consumer, Outgoing, Producer, Unpinned};
     #[pymodule_export]
     use super::{
-        allocator::{configure_torch, empty_with_torch, torch_hooks, torch_pool},
-        checkpoint::{Checkpoint, Occupant, Replacement, fail_at_exit, header},
+        allocator::{configure_torch, torch_hooks},
+        checkpoint::{Checkpoint, Occupant, Replacement, fail_at_exit, header, snapshot},
         copies::{copy_hooks, staged_bytes},
-        pool::{Block, NativePool, note_use},
+        pool::{Block, NativePool, note_use, pools},
         settings::{Settings, parse_size},
     };
     #[pymodule_export]

@@ -1,14 +1,22 @@
 //! A pool and its blocks, as Python objects.
 
-use std::{ptr, time::Duration};
+use std::{
+    ptr,
+    sync::{Arc, atomic::Ordering::Relaxed},
+    time::Duration,
+};
 
 use pinpool::{Lease, Pool, RawBlocks};
 use pyo3::{exceptions::PyValueError, prelude::*, types::PyDict};
 
-use crate::{exception, settings::Settings};
+use crate::{
+    exception,
+    owner::{self, Listed},
+    settings::Settings,
+};
 
 #[pyclass(frozen, module = "pinpool._native")]
-pub struct NativePool(pub Pool);
+pub struct NativePool(pub Arc<Listed>);
 
 /// Bytes that go back to their pool when this object dies. NumPy and CuPy both keep it as their base.
 #[pyclass(frozen, module = "pinpool._native")]
@@ -19,19 +27,39 @@ pub struct Block {
     size: usize,
     /// In a forked child, this is the parent's, and refuses the free.
     table: &'static RawBlocks,
+    /// It is `None` only while this drops.
+    owner: Option<Arc<Listed>>,
 }
 
 #[pymethods]
 impl NativePool {
     /// With no device, the pool is unpinned.
     #[new]
-    fn new(py: Python<'_>, settings: &Settings, device: Option<usize>) -> PyResult<NativePool> {
+    #[pyo3(signature = (settings, device, purpose, is_cache = false))]
+    fn new(
+        py: Python<'_>,
+        settings: &Settings,
+        device: Option<usize>,
+        purpose: &str,
+        is_cache: bool,
+    ) -> PyResult<NativePool> {
         let builder = settings.builder();
         let build = || match device {
             Some(device) => builder.build(&RawBlocks::global().context(device)?),
             None => builder.build_unpinned(),
         };
-        py.detach(build).map(NativePool).map_err(exception)
+        let pool = py.detach(build).map_err(exception)?;
+        Ok(NativePool(owner::list(pool, purpose, device.is_some(), is_cache)))
+    }
+
+    #[getter]
+    fn purpose(&self) -> &str {
+        &self.0.purpose
+    }
+
+    #[getter]
+    fn is_pinned(&self) -> bool {
+        self.0.is_pinned.load(Relaxed)
     }
 
     fn allocate(&self, py: Python<'_>, size: usize, timeout: Option<f64>) -> PyResult<Block> {
@@ -48,9 +76,10 @@ impl NativePool {
         };
         let table = RawBlocks::global();
         let check_signals = || Ok(Python::attach(|py| py.check_signals())?);
-        let ptr =
-            py.detach(|| table.lease_interruptibly(&self.0, size.max(1), timeout, check_signals));
-        Ok(Block { ptr: ptr.map_err(exception)?, size, table })
+        let ptr = py.detach(|| {
+            table.lease_interruptibly(&self.0.pool, size.max(1), timeout, check_signals)
+        });
+        Ok(Block { ptr: ptr.map_err(exception)?, size, table, owner: Some(self.0.clone()) })
     }
 
     fn trim(&self, py: Python<'_>, keep: usize) -> PyResult<usize> {
@@ -69,7 +98,7 @@ impl NativePool {
     /// The pool, once it has the blocks back that only a graph or a child that is now gone was using.
     pub fn reclaimed(&self) -> &Pool {
         RawBlocks::global().reclaim();
-        &self.0
+        &self.0.pool
     }
 }
 
@@ -82,9 +111,9 @@ impl Block {
 }
 
 impl Block {
-    pub fn new(size: usize, lease: Lease<u8>) -> PyResult<Block> {
-        let table = RawBlocks::global();
-        Ok(Block { ptr: table.insert(lease).map_err(exception)?, size, table })
+    pub fn new(lease: Lease<u8>, pool: &NativePool) -> PyResult<Block> {
+        let (table, size, owner) = (RawBlocks::global(), lease.len(), Some(pool.0.clone()));
+        Ok(Block { ptr: table.insert(lease).map_err(exception)?, size, table, owner })
     }
 }
 
@@ -100,13 +129,18 @@ pub fn array_interface(py: Python<'_>, ptr: usize, size: usize) -> PyResult<Boun
 
 impl Drop for Block {
     fn drop(&mut self) {
-        let (address, table) = (self.ptr, self.table);
+        let (address, table, owner) = (self.ptr, self.table, self.owner.take());
         // SAFETY: this object owns the block, and no view of it is left. Python cannot be made to
         // note its uses, so the manual asks for that.
-        let free = move || _ = unsafe { table.free(address) };
+        let free = move || drop((unsafe { table.free(address) }, owner));
         // The last block of a pool that is gone waits for that pool's copies.
         Python::try_attach(|py| py.detach(free));
     }
+}
+
+#[pyfunction]
+pub fn pools() -> Vec<NativePool> {
+    owner::all().into_iter().map(NativePool).collect()
 }
 
 #[pyfunction]

@@ -46,6 +46,6 @@ pub fn parse_size(size: &Bound<'_, PyAny>) -> PyResult<Option<usize>> {
 impl Settings {
     pub fn builder(&self) -> Builder {
         // Nothing here copies many ranges, and loading their kernel would wait for the GPU.
-        self.layers.iter().cloned().fold(Pool::builder().copy_kernel(false), Builder::config)
+        self.layers.iter().cloned().fold(Pool::builder(), Builder::config).copy_kernel(false)
     }
 }

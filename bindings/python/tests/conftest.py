@@ -18,7 +18,7 @@ signal.signal(signal.SIGINT, signal.default_int_handler)
 
 # A test's programs must be quiet, so any shim is compiled before the first of them.
 if importlib.util.find_spec("torch"):
-    importlib.import_module("pinpool._build").prepare(["allocator", "copies"])
+    importlib.import_module("pinpool._pytorch.shims.build").prepare(["allocator", "copies"])
 
 # An environment in which `samples` can be imported.
 HERE = os.environ | {"PYTHONPATH": f"{pathlib.Path(__file__).parent}:{os.environ.get('PYTHONPATH', '')}"}
@@ -78,9 +78,9 @@ def device(request):
 @pytest.fixture
 def disk(monkeypatch):
     """No save in the background writes anything until this is set."""
-    from pinpool import _queue
+    from pinpool._checkpoint import queue
 
-    is_ready, land = threading.Event(), _queue.Queue.land
-    monkeypatch.setattr(_queue.Queue, "land", lambda *both: is_ready.wait(20) and land(*both))
+    is_ready, land = threading.Event(), queue.Queue.land
+    monkeypatch.setattr(queue.Queue, "land", lambda *both: is_ready.wait(20) and land(*both))
     yield is_ready
-    is_ready.set(), _queue.queue().finish()
+    is_ready.set(), queue.current().finish()

@@ -134,9 +134,9 @@ def returns_early(mib):
 
 
 if sys.argv[1] == "installed":
-    from pinpool import _build
+    from pinpool._pytorch.shims import build
 
-    _build.SOURCES = pathlib.Path(sys.argv[2]) if sys.argv[2:] else _build.SOURCES
+    build.SOURCES = pathlib.Path(sys.argv[2]) if sys.argv[2:] else build.SOURCES
     logging.disable(), pinpool.torch.install()
 warnings.simplefilter("ignore")
 first, rounds = int(os.environ.get("SEARCH_SEED", 0)), int(os.environ.get("SEARCH_ROUNDS", 180))

@@ -125,3 +125,15 @@ class Reader:
         os.write(self.ask, b"?")
         os.close(self.ask)
         return os.waitpid(self.pid, 0)[1] == 0
+
+
+def pretend_to_have_a_gpu():
+    """Has PyTorch's loader run its pinning thread, which leaves each tensor as it is."""
+    import pinpool.torch
+
+    pinpool._pytorch.devices.gpu_in_use = lambda: 0
+    torch.accelerator.is_available = lambda: True
+    torch.accelerator.current_accelerator = lambda *_, **__: torch.device("cuda")
+    torch.accelerator.current_device_index = lambda: 0
+    torch.accelerator.set_device_index = lambda _: None
+    torch.Tensor.pin_memory = lambda tensor: tensor

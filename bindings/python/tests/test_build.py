@@ -8,7 +8,7 @@ import subprocess
 import pytest
 
 torch = pytest.importorskip("torch")
-from pinpool import _build, _compiler  # noqa: E402
+from pinpool._pytorch.shims import build, compiler  # noqa: E402
 
 COMPILER = shutil.which("c++")
 pytestmark = pytest.mark.skipif(COMPILER is None, reason="it needs a C++ compiler")
@@ -25,7 +25,7 @@ class Machine:
         self.folder, self.patch, self.log = folder, monkeypatch, caplog
         for name in ("SOURCES", "PREBUILT"):
             (folder / name).mkdir()
-            monkeypatch.setattr(_build, name, folder / name)
+            monkeypatch.setattr(build, name, folder / name)
         self.cache = folder / "cache"
         monkeypatch.setenv("TORCH_EXTENSIONS_DIR", str(self.cache))
         monkeypatch.setattr(torch, "__version__", "2.14.1+cu130")
@@ -36,7 +36,7 @@ class Machine:
         self.restart()
 
     def write(self, name, text):
-        (_build.SOURCES / f"{name}.cpp").write_text(text)
+        (build.SOURCES / f"{name}.cpp").write_text(text)
 
     def use_compiler(self, first=""):
         script = self.folder / "compiler"
@@ -45,14 +45,14 @@ class Machine:
 
     def restart(self):
         """Forgets what a new process would not know."""
-        self.patch.setattr(_build, "_loaded", {})
-        self.patch.setattr(_build, "_failures", {})
+        self.patch.setattr(build, "_loaded", {})
+        self.patch.setattr(build, "_compiled", set())
         (self.folder / "runs").write_text("")
         self.log.clear()
 
     def prebuild(self, name, text=None):
         """Gives the wheel a shim for PyPI's 2.14.1. It answers 100, so a test can tell it from the rest."""
-        path = _build.PREBUILT / _compiler.file_name(_build.SOURCES / f"{name}.cpp", "2.14.1", "abc")
+        path = build.PREBUILT / compiler.file_name(build.SOURCES / f"{name}.cpp", "2.14.1", "abc")
         command = [COMPILER, "-shared", "-fPIC", "-xc++", "-", "-o", path]
         subprocess.run(command, input=text or source_text(100), text=True, check=True)
         path.write_bytes(path.read_bytes() + hashlib.sha256(path.read_bytes()).digest())
@@ -68,7 +68,7 @@ def machine(tmp_path, monkeypatch, caplog):
 
 
 def found(name):
-    return _build.library(name).answer(), _build.origin(name)
+    return build.library(name).answer(), build.origin(name)
 
 
 @pytest.mark.parametrize("version", ["2.14.1", "2.14.1+cu128", "2.14.1+cpu"])
@@ -97,7 +97,7 @@ def test_shims_compile_together_after_one_notice_and_then_come_from_the_cache(ma
     # Each run of the compiler waits for the other to start, and fails if it does not.
     both = f"until [ $(wc -l <{machine.folder}/runs) = 2 ]; do sleep 0.01; done"
     machine.use_compiler(first=f"timeout 30 sh -c '{both}' || exit 1")
-    _build.prepare(["one", "two"])
+    build.prepare(["one", "two"])
     assert machine.compiles_and_notices() == (2, 1)
     [notice] = machine.log.records
     assert (notice.name, notice.levelname) == ("pinpool", "WARNING")
@@ -105,7 +105,7 @@ def test_shims_compile_together_after_one_notice_and_then_come_from_the_cache(ma
     assert notice.created < min(path.stat().st_mtime for path in machine.cache.iterdir())
 
     machine.restart()
-    _build.prepare(["one", "two"])
+    build.prepare(["one", "two"])
     assert [found("one"), found("two")] == [(1, "compiled here"), (2, "compiled here")]
     assert machine.compiles_and_notices() == (0, 0)
     assert len(os.listdir(machine.cache)) == 2
@@ -120,12 +120,12 @@ def test_the_wheel_comes_before_the_cache(machine):
 
 def test_two_conda_environments_do_not_share_a_cached_shim(machine, monkeypatch):
     monkeypatch.setattr(torch.version, "git_version", "Unknown")
-    _build.prepare(["one"])
+    build.prepare(["one"])
     other = machine.folder / "torch"
     other.symlink_to(os.path.dirname(torch.__file__))
     monkeypatch.setattr(torch, "__file__", str(other / "__init__.py"))
     machine.restart()
-    _build.prepare(["one"])
+    build.prepare(["one"])
     assert machine.compiles_and_notices() == (1, 1)
 
 
@@ -141,7 +141,7 @@ def test_a_file_that_cannot_be_loaded_is_compiled_again(machine, place, damage):
     path.write_bytes(damaged.get(damage, whole))
     if place == "cache":
         machine.cache.mkdir()
-        path.rename(_build._cached(_build.SOURCES / "one.cpp"))
+        path.rename(build._cached(build.SOURCES / "one.cpp"))
     assert found("one") == (1, "compiled here")
     assert machine.compiles_and_notices() == (1, 1)
 
@@ -149,9 +149,9 @@ def test_a_file_that_cannot_be_loaded_is_compiled_again(machine, place, damage):
 def test_with_no_compiler_nothing_is_announced_and_the_error_says_what_to_do(machine, monkeypatch):
     machine.prebuild("two")
     monkeypatch.setenv("CXX", "no-such-compiler")
-    _build.prepare(["one", "two"])
+    build.prepare(["one", "two"])
     with pytest.raises(RuntimeError, match="finds no no-such-compiler; install a C\\+\\+ compiler"):
-        _build.library("one")
+        build.library("one")
     assert found("two") == (100, "prebuilt") and not machine.log.records
     machine.use_compiler()
     assert found("one") == (1, "compiled here")
@@ -163,10 +163,10 @@ def test_with_no_compiler_nothing_is_announced_and_the_error_says_what_to_do(mac
 )
 def test_a_failed_shim_is_tried_once_and_spares_the_other(machine, text, cause):
     machine.write("one", text)
-    _build.prepare(["one", "two"])
+    build.prepare(["one", "two"])
     for _ in range(2):
         with pytest.raises(RuntimeError, match=cause):
-            _build.library("one")
+            build.library("one")
     assert found("two") == (2, "compiled here")
     assert machine.compiles_and_notices() == (2, 1)
 
@@ -174,19 +174,19 @@ def test_a_failed_shim_is_tried_once_and_spares_the_other(machine, text, cause):
 def test_an_allocator_that_lacks_a_method_is_refused_before_any_wait(machine):
     machine.write("allocator", source_text(3))
     with pytest.raises(RuntimeError, match="does not answer"):
-        _build.library("allocator")
+        build.library("allocator")
     assert machine.compiles_and_notices() == (0, 0)
 
 
 def test_a_cache_that_cannot_be_written_is_named(machine):
     machine.cache.write_text("This is not a folder.")
     with pytest.raises(RuntimeError, match="set TORCH_EXTENSIONS_DIR"):
-        _build.library("one")
+        build.library("one")
 
 
 def test_an_old_pytorch_is_refused_before_any_wait(machine, monkeypatch):
     monkeypatch.setattr(torch, "__version__", "2.9.1")
-    _build.prepare(["one"])
+    build.prepare(["one"])
     with pytest.raises(RuntimeError, match="2.11 and later .* this is 2.9.1"):
-        _build.library("one")
+        build.library("one")
     assert machine.compiles_and_notices() == (0, 0)

@@ -17,10 +17,10 @@ pytestmark = [
 
 @pytest.fixture(scope="module")
 def faked(tmp_path_factory):
-    from pinpool import _build
+    from pinpool._pytorch.shims import build
 
     library = tmp_path_factory.mktemp("fake") / "fake_cuda.so"
-    _build.compile_library(pathlib.Path(__file__).with_name("fake_cuda.cpp"), library, ["-O0"])
+    build.compile_library(pathlib.Path(__file__).with_name("fake_cuda.cpp"), library, ["-O0"])
     start = "from fake_cuda import *\nlarge = torch.rand(2, 8, 256, 257)\non_gpu = gpu_like(large)\n"
     return lambda program: run(start + textwrap.dedent(program), library, env=HERE).split()
 

@@ -14,11 +14,11 @@ SEARCH = pathlib.Path(__file__).with_name("copy_search.py").read_text()
 def test_copies_have_pytorchs_bytes_and_errors_and_planted_faults_show(tmp_path):
     from concurrent.futures import ThreadPoolExecutor
 
-    from pinpool import _build
+    from pinpool._pytorch.shims import build
 
     faults = [("to.is_conj() == from.is_conj()", "true"), ("stream.native_handle()", "nullptr")]
     for number, (right, wrong) in enumerate(faults):
-        source = shutil.copytree(_build.SOURCES, tmp_path / str(number)) / "copies.cpp"
+        source = shutil.copytree(build.SOURCES, tmp_path / str(number)) / "copies.cpp"
         source.write_text(source.read_text().replace(right, wrong))
     arguments = [["stock"], ["installed"], ["installed", tmp_path / "0"], ["installed", tmp_path / "1"]]
     stock, ours, *faulty = ThreadPoolExecutor().map(lambda given: run(SEARCH, *given).splitlines(), arguments)

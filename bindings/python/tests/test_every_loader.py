@@ -5,7 +5,7 @@ import pathlib
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
-from conftest import HERE, run
+from conftest import HERE, needs_driver, run
 
 pytest.importorskip("torch")
 QUIET = HERE | {"PYTHONWARNINGS": "ignore"}
@@ -47,29 +47,36 @@ def test_only_loaders_that_have_workers_and_pin_are_taken_and_they_share_a_limit
     assert run(program, env=QUIET).split() == ["0,0"] * 4 + ["6,0", "8,4"]
 
 
-def test_an_objects_own_pinning_is_called_and_a_forked_child_has_its_own_pool():
+@needs_driver
+def test_an_objects_own_pinning_is_called():
     program = """
-        import os, torch, pinpool.torch
-        from torch.utils.data import DataLoader
+        import samples, torch, pinpool.torch
+        samples.pretend_to_have_a_gpu(), pinpool.torch.install()
         class Batch:
             def __init__(self, rows):
-                self.rows, self.was_pinned = torch.tensor(rows), False
+                self.rows, self.pinnings = torch.tensor(rows), 0
             def pin_memory(self):
-                self.was_pinned = True
+                self.pinnings += 1
                 return self
-        def epoch():
-            batches = list(DataLoader(range(4), 2, num_workers=1, pin_memory=True, collate_fn=Batch))
-            assert [batch.rows.tolist() for batch in batches] == [[0, 1], [2, 3]]
-            crossed = pinpool.torch.activity()["loader_batches"]
-            print(batches[0].was_pinned == torch.cuda.is_available(), crossed, flush=True)
-        pinpool.torch.install()
-        epoch()
-        if not torch.cuda.is_available() and os.fork() == 0:
-            epoch()
-            os._exit(0)
-        print(True, 4) if torch.cuda.is_available() else os.wait()
+        loader = torch.utils.data.DataLoader(range(4), 2, num_workers=1, pin_memory=True, collate_fn=Batch)
+        print([(it.rows.tolist(), it.pinnings) for it in loader], pinpool.torch.activity()["loader_batches"])
     """
-    assert run(program, env=QUIET).split() == ["True", "2", "True", "4"]
+    assert run(program, env=QUIET) == "[([0, 1], 1), ([2, 3], 1)] 2"
+
+
+def test_a_forked_child_has_its_own_pool():
+    program = """
+        import os, torch, pinpool.torch
+        def epoch():
+            batches = list(torch.utils.data.DataLoader(range(4), 2, num_workers=1, pin_memory=True))
+            print(torch.cat(batches).tolist(), pinpool.torch.activity()["loader_batches"], flush=True)
+        pinpool.torch.install(), epoch()
+        if os.fork() == 0:
+            print(pinpool.stats()["loaders"]["reserved"]), epoch(), os._exit(0)
+        os.wait()
+    """
+    lines = run(program, env=QUIET | {"CUDA_VISIBLE_DEVICES": ""}).splitlines()
+    assert lines == ["[0, 1, 2, 3] 2", "0", "[0, 1, 2, 3] 4"]
 
 
 @pytest.mark.parametrize(
@@ -82,9 +89,9 @@ def test_an_objects_own_pinning_is_called_and_a_forked_child_has_its_own_pool():
 )
 def test_the_default_limit_is_shared_out_among_the_ranks_of_the_host(monkeypatch, variables, share):
     import pinpool
-    from pinpool import _memory
+    from pinpool._pytorch import devices
 
     for name, value in variables.items():
         monkeypatch.setenv(name, value)
     limit = lambda text: pinpool.Pool(text, pinned=False).stats()["limit"]  # noqa: E731
-    assert limit(_memory.default_limit()) == limit(f"{share}%")
+    assert limit(devices.default_limit()) == limit(f"{share}%")

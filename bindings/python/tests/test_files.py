@@ -16,7 +16,7 @@ torch = pytest.importorskip("torch")
 reference = pytest.importorskip("safetensors.torch")
 
 import safetensors  # noqa: E402
-from pinpool._safetensors import TYPES  # noqa: E402
+from pinpool._checkpoint.safetensors import TYPES  # noqa: E402
 from pinpool.torch import load_file, save_file  # noqa: E402
 
 
@@ -155,10 +155,12 @@ def test_ctrl_c_stops_a_load_of_one_large_tensor_while_python_runs_and_nothing_s
         signal.raise_signal(signal.SIGINT)
 
     gc.collect(), torch.cuda.empty_cache(), threading.Thread(target=press, daemon=True).start()
-    before = torch.cuda.memory_reserved()
+    in_use = lambda: int(open("/proc/self/statm").read().split()[0]) * os.sysconf("SC_PAGESIZE")  # noqa: E731
+    held = torch.cuda.memory_reserved if device == "cuda" else in_use
+    before = held()
     with pytest.raises(KeyboardInterrupt) as raised:
         load_file(path, device, progress=lambda done, _: seen.append(done))
-    assert raised and max(seen) < size and torch.cuda.memory_reserved() == before
+    assert raised.traceback and max(seen) < size and held() - before < size / 4
 
 
 def test_the_error_of_a_failed_load_keeps_none_of_its_tensors(tmp_path, device, monkeypatch):

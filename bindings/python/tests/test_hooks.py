@@ -2,9 +2,12 @@
 
 from ctypes import CFUNCTYPE, POINTER, Structure, byref, c_bool, c_char_p, c_int, c_size_t, c_void_p
 
+import numpy as np
+import pinpool
 import pytest
 from conftest import DRIVER, HERE, ShutStream, needs_driver, run
 from pinpool import _native
+from pinpool._pools import owner
 
 MIB = 1 << 20
 pytestmark = needs_driver
@@ -58,14 +61,27 @@ def test_a_recorded_block_is_not_reused_until_its_stream_has_run():
 def test_emptying_the_cache_keeps_the_reserve_and_no_more():
     for block in [allocate(2 * MIB), allocate(2 * MIB)]:
         hooks.free(block)
-    assert hooks.empty_cache().text is None and _native.torch_pool().stats()["reserved"] == 2 * MIB
+    assert hooks.empty_cache().text is None and pinpool.stats()["tensors"]["reserved"] == 2 * MIB
 
 
-def test_emptying_the_cache_empties_the_pool_that_loaders_share():
-    pool = _native.NativePool(_native.Settings({}, {}), None)
-    _native.empty_with_torch(pool), pool.allocate(MIB, None)
-    assert pool.stats()["reserved"] > 0
-    assert hooks.empty_cache().text is None and pool.stats()["reserved"] == 0
+def test_emptying_the_cache_empties_what_pytorch_would_have_cached_and_no_pool_of_the_programs():
+    shared, own = (_native.Consumer(_native.Settings({}, {}), is_cache) for is_cache in (True, False))
+    pools = shared.pool, owner.pool("saves", 0), own.pool, pinpool.Pool()._native
+    assert all(pool.allocate(MIB, None).size == MIB and pool.stats()["reserved"] for pool in pools)
+    assert hooks.empty_cache().text is None
+    assert [pool.stats()["reserved"] > 0 for pool in pools] == [False, False, True, True]
+
+
+def test_a_snapshot_ends_with_its_ranges_in_order():
+    stream, values = ShutStream(), np.random.default_rng(0).integers(256, size=1000, dtype=np.uint8)
+    stream.open()
+    assert DRIVER.cuMemAlloc_v2(byref(on_gpu := c_size_t()), c_size_t(1000)) == 0
+    copy = on_gpu, c_void_p(values.ctypes.data), c_size_t(1000), c_void_p(stream.handle)
+    assert DRIVER.cuMemcpyHtoDAsync_v2(*copy) == 0
+    ranges = [(900 - 70 * number, number) for number in range(12)]
+    parts = [(on_gpu.value + start, length) for start, length in ranges]
+    taken = bytes(np.asarray(_native.snapshot(parts, (owner.pool("saves", 0), 0, stream.handle))))
+    assert taken.endswith(b"".join(bytes(values[start:][:length]) for start, length in ranges))
 
 
 def test_only_want_of_memory_is_reported_as_that():
@@ -76,14 +92,14 @@ def test_the_default_source_pins_where_registering_is_refused():
     if not hasattr(DRIVER, "sim_control"):
         pytest.skip("it needs the stand-in driver")
     program = """
-        import ctypes, torch, pinpool.torch
+        import pinpool.torch
         from conftest import DRIVER
         from test_hooks import allocate
         DRIVER.sim_control(b"fail cuMemHostRegister_v2 801 0 99")
         pinpool.torch.install()
-        gpu = torch.device("cuda", 0)
-        allocate(1000), pinpool._memory.host_bytes(1000, gpu), pinpool._background._allocate(1000, 0, gpu)
-        pinpool._files._pool(0, 0).allocate(1000, None)
+        allocate(1000)
+        for use in ("files", "saves", "models"):
+            pinpool._pools.owner.pool(use, 0).allocate(1000, None)
         print(DRIVER.sim_control(b"calls cuMemAllocHost_v2"))
     """
     pytest.importorskip("torch")

@@ -11,7 +11,7 @@ lightning = pytest.importorskip("lightning")
 
 import pinpool.lightning  # noqa: E402
 from lightning.pytorch.callbacks import ModelCheckpoint  # noqa: E402
-from pinpool import _files, _queue  # noqa: E402
+from pinpool._checkpoint import files, queue  # noqa: E402
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 
@@ -40,8 +40,8 @@ def trainer(device, plugins, steps=8, **options):
 
 @pytest.fixture(autouse=True)
 def slow_disk(monkeypatch):
-    land = _queue.Queue.land
-    monkeypatch.setattr(_queue.Queue, "land", lambda *both: time.sleep(0.03) or land(*both))
+    land = queue.Queue.land
+    monkeypatch.setattr(queue.Queue, "land", lambda *both: time.sleep(0.03) or land(*both))
 
 
 @pytest.mark.parametrize(
@@ -85,7 +85,7 @@ def test_an_old_checkpoint_stays_until_its_successor_has_landed_and_if_that_fail
     disk.set(), io.teardown(), disk.clear()
     assert os.listdir(tmp_path) == ["new"]
 
-    monkeypatch.setattr(_files, "write_bytes", lambda *_: os.stat(tmp_path / "absent"))
+    monkeypatch.setattr(files, "write_bytes", lambda *_: os.stat(tmp_path / "absent"))
     io.save_checkpoint({}, tmp_path / "newer"), io.remove_checkpoint(tmp_path / "new"), disk.set()
     with pytest.raises(OSError):
         io.teardown()

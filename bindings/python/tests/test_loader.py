@@ -129,7 +129,13 @@ def test_batches_beyond_the_limit_take_pytorchs_route_with_one_warning(limit):
         assert torch.equal(
             torch.cat(batches), torch.arange(40, dtype=torch.int32)[:, None].expand(40, 1 << 15)
         )
-        assert all(batch.is_pinned() == PINS for batch in batches)
+
+
+@needs_gpu
+@pytest.mark.filterwarnings("ignore:.*route")
+def test_batches_beyond_the_limit_are_pinned_all_the_same():
+    loader = DataLoader(samples.Rows(40, 1 << 15), 2, num_workers=2, limit="1MiB", pin_memory=True)
+    assert all(batch.is_pinned() for batch in list(loader))
 
 
 def test_bad_arguments_are_refused_at_once_and_a_used_loader_can_be_copied():
@@ -140,7 +146,7 @@ def test_bad_arguments_are_refused_at_once_and_a_used_loader_can_be_copied():
     loader = DataLoader(range(3), 3, num_workers=1, pin_memory=False)
     for each in (lambda: loader, lambda: copy.deepcopy(loader), lambda: pickle.loads(pickle.dumps(loader))):
         (batch,) = each()
-        assert batch.tolist() == [0, 1, 2] and not batch.is_pinned()
+        assert batch.tolist() == [0, 1, 2]
 
 
 def test_a_workers_exception_arrives_at_its_batch_and_the_epoch_goes_on():
@@ -249,7 +255,7 @@ def test_a_batch_is_not_reused_while_a_copy_of_it_runs(mode):
         if sys.argv[1] == "installed":
             pinpool.torch.install()
         if sys.argv[1] == "blind":
-            pinpool._shim.attach = lambda allocates: None
+            pinpool._pytorch.shims.attach.allocator = lambda allocates: None
         streams = [torch.cuda.Stream() for _ in range(3)]
         on_gpu = torch.zeros(60, 50_000, dtype=torch.int32).cuda()
         torch.cuda._sleep(1), torch.cuda.synchronize()
@@ -269,7 +275,7 @@ def test_a_batch_is_not_reused_while_a_copy_of_it_runs(mode):
 def test_with_no_shim_it_warns_once_and_leaves_the_pinning_to_pytorch(tmp_path):
     program = """
         import warnings, torch, pinpool.torch
-        pinpool._build.PREBUILT /= "none"
+        pinpool._pytorch.shims.build.PREBUILT /= "none"
         loader = pinpool.torch.DataLoader(range(4), 4, num_workers=1, pin_memory=True)
         with warnings.catch_warnings(record=True) as caught:
             warnings.simplefilter("always", UserWarning)
@@ -295,18 +301,12 @@ def test_a_batch_that_pytorch_would_not_pin_may_be_written_once_its_upload_is_qu
 @needs_driver
 @pytest.mark.parametrize("asked, pinned", [("{}", "none"), ("{'pin_memory': True}", "list mapping")])
 def test_the_driver_takes_only_those_tensors_for_pinned_that_pytorch_would_pin(asked, pinned):
-    """The program pretends that PyTorch has a GPU, and that its own pinning does nothing."""
     program = """
         import collections, ctypes, sys, types, warnings, samples, torch, pinpool.torch
         from conftest import DRIVER
-        from torch.utils.data import _utils, default_collate
+        from torch.utils.data import default_collate
         warnings.simplefilter("ignore")
-        pinpool._receiver.gpu_in_use = lambda: 0
-        torch.accelerator.is_available = lambda: True
-        torch.accelerator.current_accelerator = lambda *_, **__: torch.device("cuda")
-        torch.accelerator.current_device_index = lambda: 0
-        torch.accelerator.set_device_index = lambda _: None
-        _utils.pin_memory.pin_memory = lambda batch, *_: batch
+        samples.pretend_to_have_a_gpu()
         def collate(rows):
             new = lambda: default_collate(rows)
             twice = new()

@@ -14,13 +14,14 @@ import weakref
 import zipfile
 
 import numpy as np
+import pinpool
 import pytest
 from conftest import needs_gpu, run
 
 torch = pytest.importorskip("torch")
 reference = pytest.importorskip("safetensors.torch")
 
-from pinpool import _background, _files, _queue  # noqa: E402
+from pinpool._checkpoint import background, files, queue  # noqa: E402
 from pinpool.torch import load_file, save_async, save_file  # noqa: E402
 
 ENDINGS = pytest.mark.parametrize("name", ["state.safetensors", "state.pt"])
@@ -79,7 +80,7 @@ def test_a_safetensors_file_is_that_of_save_file(tmp_path, device, disk, monkeyp
 
 
 def reserved(device):
-    return _background._pool(0 if device == "cuda" else None, os.getpid()).stats()["reserved"]
+    return pinpool.stats()["saves"]["pinned" if device == "cuda" else "reserved"]
 
 
 def waits_for(disk, call):
@@ -104,7 +105,7 @@ def test_a_save_waits_for_its_own_path_and_uses_that_memory_again(tmp_path, devi
 
 
 def test_saves_queue_up_to_the_bound_and_land_in_order(tmp_path, device, disk, monkeypatch):
-    monkeypatch.setattr(_background, "_bound", lambda: 5 * 4000)
+    monkeypatch.setattr(background, "_bound", lambda: 5 * 4000)
     landed, tensor = [], torch.zeros(1000, device=device)
 
     def save(number, state):
@@ -114,7 +115,7 @@ def test_saves_queue_up_to_the_bound_and_land_in_order(tmp_path, device, disk, m
 
     assert not waits_for(disk, lambda: [save(number, tensor.add_(1)) for number in range(5)])
     assert waits_for(disk, lambda: save(5, tensor.add_(1)))
-    save(6, torch.full((100_000,), 7.0, device=device)).result(), _queue.queue().finish()
+    save(6, torch.full((100_000,), 7.0, device=device)).result(), queue.current().finish()
     assert landed == list(range(7))
     assert [load(tmp_path / str(number))[0].item() for number in range(7)] == list(range(1, 8))
 
@@ -170,7 +171,7 @@ def test_callbacks_run_in_the_order_of_the_saves_and_may_wait_for_a_save_of_thei
         saving = save_async(number, tmp_path / str(number))
         saving.add_done_callback(lambda _, n=number, delay=delay: time.sleep(delay) or order.append(n))
     saving.add_done_callback(lambda _: order.append(save_async(3, tmp_path / "2").result(5)))
-    disk.set(), saving.result(), _queue.queue().finish()
+    disk.set(), saving.result(), queue.current().finish()
     assert order == [0, 1, 2, None] and load(tmp_path / "2") == 3
 
 
@@ -232,8 +233,8 @@ def test_a_failure_that_nobody_asks_for_fails_the_next_save_or_the_program(
 def test_a_save_in_a_worker_that_is_then_killed_has_landed(tmp_path):
     program = """
         import multiprocessing, time, torch, pinpool.torch
-        write = pinpool._files.write_bytes
-        pinpool._files.write_bytes = lambda *both: time.sleep(0.01) or write(*both)
+        write = pinpool._checkpoint.files.write_bytes
+        pinpool._checkpoint.files.write_bytes = lambda *both: time.sleep(0.01) or write(*both)
         def save(name):
             pinpool.torch.save_async(torch.ones(9), name)
         with multiprocessing.get_context("fork").Pool(2) as workers:
@@ -245,24 +246,24 @@ def test_a_save_in_a_worker_that_is_then_killed_has_landed(tmp_path):
 
 @pytest.mark.filterwarnings("ignore:.*multi-threaded")
 def test_a_child_that_is_forked_during_a_save_does_not_keep_its_file(tmp_path, monkeypatch):
-    meeting, write = threading.Barrier(2, timeout=20), _files.write_bytes
-    monkeypatch.setattr(_files, "write_bytes", lambda *both: (write(*both), meeting.wait(), meeting.wait()))
+    meeting, write = threading.Barrier(2, timeout=20), files.write_bytes
+    monkeypatch.setattr(files, "write_bytes", lambda *both: (write(*both), meeting.wait(), meeting.wait()))
     saving = save_async({}, tmp_path / "a.safetensors")
     has_it = lambda: any(str(tmp_path) in os.path.realpath(each) for each in glob.glob("/proc/self/fd/*"))  # noqa: E731
     meeting.wait(), monkeypatch.undo()
     if (child := os.fork()) == 0:
         os._exit(has_it())
     assert has_it() and os.waitpid(child, 0)[1] == 0
-    [meeting.wait() for _ in range(3)], saving.result()
+    meeting.wait(), saving.result()
 
 
 @needs_gpu
 def test_emptying_pytorchs_pinned_cache_frees_what_idle_saves_keep(tmp_path):
     program = """
-        import os, torch, pinpool.torch
+        import torch, pinpool.torch
         pinpool.torch.save_async(torch.ones(1 << 24).cuda(), "a.pt").result()
         for _ in range(2):
-            print(pinpool._background._pool(0, os.getpid()).stats()["reserved"] >> 20)
+            print(pinpool.stats()["saves"]["pinned"] >> 20)
             torch._C._host_emptyCache()
     """
     assert run(program, cwd=tmp_path).split() == ["64", "0"]
@@ -293,13 +294,13 @@ def test_a_save_goes_through_ordinary_memory_if_none_can_be_pinned(tmp_path, dev
     def refuse(*_):
         raise MemoryError
 
-    monkeypatch.setattr(_background, "_pool", refuse)
+    monkeypatch.setattr(background.owner, "pool", refuse)
     save_async(torch.arange(5, device=device), tmp_path / "state.pt").result()
     assert load(tmp_path / "state.pt").tolist() == [0, 1, 2, 3, 4]
 
 
 def test_after_ctrl_c_at_the_start_of_its_thread_the_next_save_writes_both(tmp_path, monkeypatch):
-    _queue._queue_of.cache_clear()
+    monkeypatch.setattr(queue, "current", queue.per_process(queue.Queue))
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
         patch.setattr(threading.Thread, "start", lambda _: signal.raise_signal(signal.SIGINT))
         save_async(1, tmp_path / "first")
@@ -312,8 +313,8 @@ def test_exit_waits_for_saves_and_they_may_come_from_anywhere(tmp_path):
         import atexit, multiprocessing, signal, time, warnings, torch, pinpool.torch
         warnings.simplefilter("ignore")
         save = lambda name, *_: pinpool.torch.save_async({"name": name}, name)
-        land = pinpool._queue.Queue.land
-        pinpool._queue.Queue.land = lambda *both: time.sleep(0.1) or land(*both)
+        land = pinpool._checkpoint.queue.Queue.land
+        pinpool._checkpoint.queue.Queue.land = lambda *both: time.sleep(0.1) or land(*both)
         class Interrupted:
             def __reduce__(self):
                 signal.raise_signal(signal.SIGTERM)

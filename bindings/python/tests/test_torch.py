@@ -7,7 +7,7 @@ import pathlib
 import shutil
 
 import pytest
-from conftest import needs_gpu, run
+from conftest import HERE, needs_driver, needs_gpu, run
 
 pytestmark = pytest.mark.skipif(not importlib.util.find_spec("torch"), reason="it needs PyTorch")
 
@@ -17,7 +17,7 @@ IN_FLIGHT = """
     before = torch.full((1 << 20,), 1, dtype=torch.uint8).pin_memory()
     if sys.argv[1:]:
         logging.disable()
-        pinpool._build.SOURCES = pathlib.Path(sys.argv[1])
+        pinpool._pytorch.shims.build.SOURCES = pathlib.Path(sys.argv[1])
     pinpool.torch.install()
     right, streams = [], [torch.cuda.default_stream(), torch.cuda.Stream(), torch.cuda.Stream()]
     on_gpu = [torch.zeros(1 << 20, dtype=torch.uint8, device="cuda") for _ in streams]
@@ -49,20 +49,22 @@ IN_FLIGHT = """
 """
 
 
+@needs_driver
 def test_the_shim_compiles_and_install_starts_no_driver():
     program = """
         import ctypes, warnings, torch, pinpool
+        from conftest import DRIVER
+        def has_started():
+            if hasattr(DRIVER, "sim_control"):
+                return DRIVER.sim_control(b"calls cuInit") > 0
+            return DRIVER.cuCtxGetCurrent(ctypes.byref(ctypes.c_void_p())) == 0
         pinpool.torch.install(limit="1GiB")
         pinpool.torch.install()
         with warnings.catch_warnings(record=True) as caught:
             pinpool.torch.install(limit="2GiB")
-        try:
-            started = ctypes.CDLL("libcuda.so.1").cuCtxGetCurrent(ctypes.byref(ctypes.c_void_p())) == 0
-        except OSError:
-            started = False
-        print(started, pinpool.torch.stats(), len(caught), torch.ones(2).sum().item())
+        print(has_started(), pinpool.torch.stats(), len(caught), pinpool.Pool() and has_started())
     """
-    assert run(program, env=os.environ | {"LD_LIBRARY_PATH": ""}) == "False {} 1 2.0"
+    assert run(program, env=HERE) == "False {} 1 True"
 
 
 def test_a_refused_install_says_why_and_leaves_pytorch_as_it_was(tmp_path):
@@ -76,11 +78,11 @@ def test_a_refused_install_says_why_and_leaves_pytorch_as_it_was(tmp_path):
         refusal(limit="lots")
         refusal(source="managed")
         os.environ["CXX"] = "no-such-compiler"
-        pinpool._build.PREBUILT /= "none"
+        pinpool._pytorch.shims.build.PREBUILT /= "none"
         refusal(loaders=False)
         torch.__version__ = "2.4.1+cu121"
         refusal()
-        print(bool(pinpool._build._loaded), pinpool.torch.activity()["pinned_tensors"])
+        print(bool(pinpool._pytorch.shims.build._loaded), pinpool.torch.activity()["pinned_tensors"])
     """
     lines = run(program, env=os.environ | {"TORCH_EXTENSIONS_DIR": str(tmp_path)}).splitlines()
     expected = [
@@ -94,12 +96,12 @@ def test_a_refused_install_says_why_and_leaves_pytorch_as_it_was(tmp_path):
 
 
 def test_a_part_that_cannot_work_gives_one_warning_and_the_others_go_on(tmp_path):
-    from pinpool import _build
+    from pinpool._pytorch.shims import build
 
-    (shutil.copytree(_build.SOURCES, tmp_path / "shims") / "copies.cpp").write_text("#error it has changed")
+    (shutil.copytree(build.SOURCES, tmp_path / "shims") / "copies.cpp").write_text("#error it has changed")
     program = """
         import logging, pathlib, sys, warnings, torch, pinpool.torch
-        pinpool._build.SOURCES, _ = pathlib.Path(sys.argv[1]), logging.disable()
+        pinpool._pytorch.shims.build.SOURCES, _ = pathlib.Path(sys.argv[1]), logging.disable()
         with warnings.catch_warnings(record=True) as caught:
             warnings.simplefilter("always")
             pinpool.torch.install(), pinpool.torch.install()
@@ -127,7 +129,8 @@ def test_the_check_of_an_installation_names_every_part_and_fails_if_one_is_broke
     assert ("a copy from the GPU" in report) != ("nothing is timed" in report)
 
     program = (
-        "import pinpool.torch, pinpool.__main__ as m; pinpool._build.PREBUILT /= 'none'; print(m.main())"
+        "import pinpool.torch, pinpool.__main__ as m\n"
+        + "pinpool._pytorch.shims.build.PREBUILT /= 'none'; print(m.main())"
     )
     report = run(program, env=os.environ | {"CXX": "no-such-compiler", "TORCH_EXTENSIONS_DIR": str(tmp_path)})
     assert "pageable copies: does not work" in report and "C++ compiler" in report and report.endswith("\n1")
@@ -143,9 +146,9 @@ def test_the_check_of_an_installation_names_every_part_and_fails_if_one_is_broke
     ],
 )
 def test_a_later_pytorch_is_refused_only_for_a_method_that_the_shim_lacks(tmp_path, addition, unanswered):
-    from pinpool import _build, _virtuals
+    from pinpool._pytorch.shims import build, virtuals
 
-    include, shim = _build.headers(), _build.SOURCES / "allocator.cpp"
+    include, shim = build.headers(), build.SOURCES / "allocator.cpp"
     start = "HostAllocator : public at::Allocator {"
     for header in ("c10/core/Allocator.h", "ATen/core/CachingHostAllocator.h"):
         (tmp_path / header).parent.mkdir(parents=True)
@@ -153,9 +156,9 @@ def test_a_later_pytorch_is_refused_only_for_a_method_that_the_shim_lacks(tmp_pa
     (tmp_path / header).write_text((include / header).read_text().replace(start, f"{start}\n  {addition}"))
     if unanswered:
         with pytest.raises(RuntimeError, match=f"does not answer: {unanswered};"):
-            _virtuals.flags(tmp_path, shim)
+            virtuals.flags(tmp_path, shim)
     else:
-        assert "-DHAS_release_pool" in _virtuals.flags(tmp_path, shim)
+        assert "-DHAS_release_pool" in virtuals.flags(tmp_path, shim)
 
 
 @needs_gpu
@@ -165,9 +168,9 @@ def test_a_tensor_dropped_in_flight_is_not_reused():
 
 @needs_gpu
 def test_the_test_above_fails_without_record_event(tmp_path):
-    from pinpool import _build
+    from pinpool._pytorch.shims import build
 
-    source = shutil.copytree(_build.SOURCES, tmp_path / "shims") / "allocator.cpp"
+    source = shutil.copytree(build.SOURCES, tmp_path / "shims") / "allocator.cpp"
     source.write_text(source.read_text().replace("if (hooks->record(", "if (false && hooks->record("))
     assert run(IN_FLIGHT, source.parent).startswith("False False False")
 

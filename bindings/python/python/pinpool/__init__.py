@@ -9,14 +9,15 @@ from types import ModuleType
 from typing import TYPE_CHECKING
 
 from ._native import VERSION as __version__
-from ._pool import Pool, note_use
+from ._pools.owner import stats, trim
+from ._pools.pool import Pool, note_use
 
 if TYPE_CHECKING:
     from . import cupy as cupy
     from . import lightning as lightning
     from . import torch as torch
 
-__all__ = ["Pool", "__version__", "note_use"]
+__all__ = ["Pool", "__version__", "note_use", "stats", "trim"]
 
 
 def __getattr__(name: str) -> ModuleType:

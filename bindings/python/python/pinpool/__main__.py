@@ -65,7 +65,8 @@ def check_pytorch(has_gpu: bool) -> bool:
     """Prints which parts work, and times them if there is a GPU."""
     import torch
 
-    from . import _build, _install
+    from . import _install
+    from ._pytorch.shims import build
 
     print(
         f"PyTorch {torch.__version__}, "
@@ -81,7 +82,7 @@ def check_pytorch(has_gpu: bool) -> bool:
         return False
     shims = {_install.TENSORS: "allocator", _install.COPIES: "copies"}
     for part, fault in _install.faults.items():
-        how = f" (its shim is {_build.origin(shims[part])})" if part in shims and not fault else ""
+        how = f" (its shim is {build.origin(shims[part])})" if part in shims and not fault else ""
         print(f"{part}: does not work: {fault}" if fault else f"{part}: works{how}")
     if stock:
         print(f"\n{f'{SIZE >> 20} MiB, in ms':24}{'PyTorch':>8}{'pinpool':>9}")

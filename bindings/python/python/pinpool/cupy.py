@@ -6,11 +6,11 @@ from typing import Any
 import cupy
 
 from . import _native
-from ._settings import Installation, Size
+from ._pools import owner
+from ._pools.settings import Installation, Size
 
 _installation = Installation()
 _lock = threading.RLock()
-_pool: _native.NativePool | None = None
 
 
 class _OutOfMemory(cupy.cuda.runtime.CUDARuntimeError, MemoryError):  # type: ignore[misc]
@@ -49,24 +49,24 @@ def install(
 
 def stats() -> dict[str, Any]:
     """The pool's figures, as from `Pool.stats`. There are none until the first allocation."""
-    return _pool.stats() if _pool else {}
+    return next((pool.stats() for pool in owner.made_for("cupy")), {})
 
 
 def trim() -> int:
     """Unpins the pool's wholly free chunks, and returns their bytes."""
-    return _pool.trim(0) if _pool else 0
+    return sum(pool.trim(0) for pool in owner.made_for("cupy"))
+
+
+@owner.per_process
+def _pool() -> _native.NativePool:
+    assert _installation.chosen
+    settings, device = _installation.chosen
+    return _native.NativePool(settings, cupy.cuda.Device().id if device is None else device, "cupy")
 
 
 def _allocate(size: int) -> Any:
-    global _pool
     try:
-        if _pool is None:
-            with _lock:
-                assert _installation.chosen
-                settings, device = _installation.chosen
-                device = cupy.cuda.Device().id if device is None else device
-                _pool = _pool or _native.NativePool(settings, device)
         # CuPy keeps a block that it stages through until that copy has ended.
-        return cupy.cuda.PinnedMemoryPointer(_pool.allocate(size, None), 0)
+        return cupy.cuda.PinnedMemoryPointer(_pool().allocate(size, None), 0)
     except MemoryError as error:
         raise _OutOfMemory(str(error)) from None

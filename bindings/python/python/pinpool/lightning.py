@@ -9,8 +9,8 @@ import fsspec
 from fsspec.implementations.local import LocalFileSystem
 from lightning.fabric.plugins import TorchCheckpointIO
 
-from . import _queue
-from ._background import save_pickled
+from ._checkpoint import queue
+from ._checkpoint.background import save_pickled
 
 
 class CheckpointIO(TorchCheckpointIO):
@@ -25,24 +25,24 @@ class CheckpointIO(TorchCheckpointIO):
         _wait_in_fsspec()
         os.makedirs(os.path.dirname(local), exist_ok=True)
         # Lightning replaces a link, such as `last.ckpt`, and leaves the checkpoint that it led to.
-        save_pickled(checkpoint, _queue.entry(local))
+        save_pickled(checkpoint, queue.entry(local))
 
     def remove_checkpoint(self, path: Any) -> None:
         """An old checkpoint goes only once the saves before this call have landed, and stays if one fails."""
-        remove, queue = super().remove_checkpoint, _queue.queue()
+        remove, saves = super().remove_checkpoint, queue.current()
         if not (local := _local(path)) or os.path.isdir(local):
             return remove(path)
-        earlier = list(queue.unlanded)
+        earlier = list(saves.unlanded)
 
         def remove_if_replaced() -> None:
             if not any(job.failure for job in earlier) and os.path.lexists(local):
                 os.remove(local)
 
-        queue.add(_queue.entry(local), 0, math.inf, lambda: remove_if_replaced)
+        saves.add(queue.entry(local), 0, math.inf, lambda: remove_if_replaced)
 
     def teardown(self) -> None:
-        _queue.queue().finish()
-        _queue.queue().raise_unseen()
+        queue.current().finish()
+        queue.current().raise_unseen()
 
 
 def _local(path: Any) -> str | None:
@@ -61,7 +61,7 @@ def _wait_in_fsspec() -> None:
         @functools.wraps(look)
         def wait_and_look(self: Any, path: Any, *args: Any, **kwargs: Any) -> Any:
             if not isinstance(path, os.DirEntry):
-                _queue.wait_for(self._strip_protocol(path))
+                queue.wait_for(self._strip_protocol(path))
             return look(self, path, *args, **kwargs)
 
         return wait_and_look

@@ -8,9 +8,10 @@ from typing import Any
 import torch
 from torch import nn
 
-from .. import _memory, _native
-from .._memory import Device
-from .._settings import Size
+from .. import _native
+from .._pools.settings import Size
+from .._pytorch import devices
+from .._pytorch.devices import Device
 from . import blocks, weights
 from .blocks import Block, Need
 from .cache import Cache
@@ -34,7 +35,7 @@ def offload(model: nn.Module, device: Device = "cuda", budget: Size | None = Non
             or is offloaded already. It is left as it was.
         MemoryError: Its weights cannot be pinned. It is left on the host.
     """
-    target = _memory.resolve(device)
+    target = devices.resolve(device)
     if target.type not in ("cuda", "cpu"):
         raise ValueError(f'a model can be offloaded for a GPU or for "cpu", but not for "{target}"')
     tensors = dict(itertools.chain(model.named_parameters(), model.named_buffers()))
@@ -43,7 +44,7 @@ def offload(model: nn.Module, device: Device = "cuda", budget: Size | None = Non
             raise ValueError(f"the weight {name!r} is offloaded already; call that handle's remove() first")
         if nn.parameter.is_lazy(tensor) or tensor.is_meta:
             raise ValueError(f"the weight {name!r} has no values yet; load the model first")
-    _memory.refuse_capture(target, "offloading a model")
+    devices.refuse_capture(target, "offloading a model")
 
     with torch.inference_mode(False), torch.no_grad():
         units, all_blocks = blocks.divide(model)

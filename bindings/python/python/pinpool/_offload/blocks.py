@@ -3,12 +3,15 @@
 import dataclasses
 from collections import defaultdict
 from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, TypeVar
 
+import numpy as np
 import torch
 from torch import nn
 
-from .. import _memory, _storages
+from .._pools import owner
+from .._pytorch import layouts
+from .._pytorch.layouts import Layout
 
 T = TypeVar("T")
 # Kernels are chosen by their operands' alignment up to this, so it keeps their results as they were.
@@ -18,22 +21,10 @@ _CONTAINERS = (nn.ModuleList, nn.ModuleDict, nn.Sequential, nn.ParameterList, nn
 _FUSED = (nn.MultiheadAttention, nn.TransformerEncoderLayer, torch.jit.ScriptModule)
 
 
-class Place(NamedTuple):
-    """Where a tensor lies in some bytes. The offset counts bytes too."""
-
-    dtype: torch.dtype
-    shape: torch.Size
-    strides: tuple[int, ...]
-    offset: int
-
-    @staticmethod
-    def of(tensor: torch.Tensor, address: int) -> "Place":
-        return Place(tensor.dtype, tensor.shape, tensor.stride(), tensor.data_ptr() - address)
-
-    def within(self, memory: torch.Tensor) -> torch.Tensor:
-        size = self.dtype.itemsize
-        typed = memory[: len(memory) // size * size].view(self.dtype)
-        return typed.as_strided(self.shape, self.strides, typed.storage_offset() + self.offset // size)
+def within(place: Layout, memory: torch.Tensor) -> torch.Tensor:
+    """A view, so that a write to it raises the memory's version."""
+    typed = memory[: len(memory) // place.dtype.itemsize * place.dtype.itemsize].view(place.dtype)
+    return typed.as_strided(place.shape, place.strides, place.offset // place.dtype.itemsize)
 
 
 @dataclasses.dataclass(eq=False)
@@ -41,7 +32,7 @@ class Extent:
     """The bytes of one parameter, or of several that overlap. They start as the model's own."""
 
     memory: torch.Tensor
-    places: list[tuple[nn.Parameter, Place]]
+    places: list[tuple[nn.Parameter, Layout]]
     # Where it starts in its block.
     offset: int = 0
 
@@ -56,9 +47,9 @@ class Extent:
         for parameter, place in self.places:
             if parameter.is_inference():
                 # Such a tensor has no version, so nothing would show that it has been written.
-                ordinary = nn.Parameter(place.within(memory), parameter.requires_grad)
+                ordinary = nn.Parameter(within(place, memory), parameter.requires_grad)
                 torch._C._swap_tensor_impl(parameter, ordinary)
-            set_data(parameter, place.within(memory))
+            set_data(parameter, within(place, memory))
 
 
 class Block:
@@ -105,9 +96,8 @@ def can_stream(tensor: torch.Tensor) -> bool:
     """Whether a tensor is a parameter that is only its bytes. All others stay on the device."""
     return (
         type(tensor) is nn.Parameter
-        and tensor.layout == torch.strided
-        and not (tensor.is_nested or tensor.is_quantized or tensor.is_conj() or tensor.is_neg())
-        and tensor.numel() > 0
+        and layouts.is_only_bytes(tensor)
+        and not (tensor.is_conj() or tensor.is_neg())
     )
 
 
@@ -148,7 +138,7 @@ def move_to_host(blocks: list[Block], device: torch.device) -> None:
         waiting.append(block)
         size += block.size
         if size >= least or block is blocks[-1]:
-            memory = _memory.host_bytes(size, device)
+            memory = np.asarray(owner.Lasting("models", device.index, size))
             for each in waiting:
                 own, memory = memory[: each.size], memory[each.size :]
                 each.host = torch.from_numpy(own)
@@ -178,13 +168,13 @@ def _units(module: nn.Module, half: float, seen: set[nn.Module]) -> Iterator[nn.
 
 
 def _extents(parameters: list[nn.Parameter]) -> list[Extent]:
-    by_storage = defaultdict(list)
-    for parameter in parameters:
-        by_storage[parameter.device, parameter.untyped_storage().data_ptr()].append(parameter)
     extents = []
-    for run in (run for group in by_storage.values() for run in _storages.overlapping(group)):
+    for run in (
+        run for group in layouts.by_storage(parameters).values() for run in layouts.overlapping(group)
+    ):
         widest = max(parameter.itemsize for parameter in run)
-        starts, ends = zip(*map(_storages.span, run), strict=True)
-        memory = _memory.whole(run[0].untyped_storage())[min(starts) // widest * widest : max(ends)]
-        extents.append(Extent(memory, [(each, Place.of(each, memory.data_ptr())) for each in run]))
+        starts, ends = zip(*map(layouts.span, run), strict=True)
+        start = min(starts) // widest * widest
+        memory = layouts.whole(run[0].untyped_storage())[start : max(ends)]
+        extents.append(Extent(memory, [(each, Layout.of(each, start)) for each in run]))
     return extents

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 
 import torch
 
-from .._pool import note_use
+from .._pools.pool import note_use
 from .blocks import Block, Need, plainly
 
 # Looking further ahead would cost more than a small block's copy does.

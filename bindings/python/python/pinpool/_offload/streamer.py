@@ -8,8 +8,9 @@ from typing import Any, NamedTuple, NoReturn, TypeVar
 
 import torch
 
-from .. import _memory
-from .blocks import Block, Extent, Need, Place, plainly, set_data
+from .._pytorch import devices
+from .._pytorch.layouts import Layout
+from .blocks import Block, Extent, Need, plainly, set_data, within
 from .cache import Cache
 
 T = TypeVar("T")
@@ -31,15 +32,14 @@ class Home(NamedTuple):
     streamer: "Streamer"
     block: Block
     extent: Extent
-    place: Place
+    place: Layout
 
     def on_host(self) -> torch.Tensor:
-        return plainly(lambda: self.place.within(self.extent.memory))
+        return plainly(lambda: within(self.place, self.extent.memory))
 
     def on_device(self) -> torch.Tensor:
-        return plainly(
-            lambda: self.place.within(self.streamer.cache.copies[self.block].memory[self.extent.offset :])
-        )
+        storage = self.streamer.cache.copies[self.block].memory.untyped_storage()
+        return plainly(lambda: self.place.over(storage, self.extent.offset))
 
 
 class Loan(NamedTuple):
@@ -86,7 +86,7 @@ class Streamer:
         return any(block in frame.need for frame in self.frames)
 
     def run(self, frame: Frame, work: Callable[[], T]) -> T:
-        _memory.refuse_capture(self.cache.device, "an offloaded model")
+        devices.refuse_capture(self.cache.device, "an offloaded model")
         if torch.jit.is_tracing() or torch.compiler.is_exporting():  # type: ignore[attr-defined]
             refuse("be traced or exported")
         is_outermost = not _is_mine(self.lock)

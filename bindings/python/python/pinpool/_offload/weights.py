@@ -13,7 +13,8 @@ import torch
 from torch import nn
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from .blocks import Place, plainly, set_data
+from .._pytorch.layouts import Layout
+from .blocks import plainly, set_data
 from .streamer import Frame, Home, Loan, Streamer, refuse, refuse_backward
 
 # Questions about the device, those that the tensor answers as it is, and those for the host's copy.
@@ -174,7 +175,7 @@ def _on_device(weights: list[Absent], func: Any, args: Any, kwargs: dict[str, An
                 return weight
             is_view = type(tensor) is torch.Tensor and torch._C._is_alias_of(tensor, view)  # type: ignore[attr-defined]
             if is_view and tensor.numel() and not (tensor.is_conj() or tensor.is_neg()):
-                place = Place.of(tensor, view.data_ptr() - home.place.offset)
+                place = Layout.of(tensor, home.extent.offset)
                 if 0 <= place.offset < len(home.extent.memory):
                     return _absent(home._replace(place=place), tensor.requires_grad)
         return tensor

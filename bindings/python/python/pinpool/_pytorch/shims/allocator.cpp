@@ -1,7 +1,7 @@
 // PyTorch's pinned allocator is a C++ class whose layout changes between versions. This file is that
 // class. It is compiled for the user's PyTorch, and passes each call on to src/allocator.rs.
 //
-// _virtuals.py defines HAS_name for each virtual method in that PyTorch's headers, and refuses a PyTorch
+// virtuals.py defines HAS_name for each virtual method in that PyTorch's headers, and refuses a PyTorch
 // that has one which is not overridden here.
 
 #include <ATen/core/CachingHostAllocator.h>

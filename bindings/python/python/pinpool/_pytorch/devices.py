@@ -1,17 +1,12 @@
-"""Devices, and long-lived host memory for whole models."""
+"""PyTorch's devices, and the ranks that share this host."""
 
 import os
-from typing import Any
 
-import numpy as np
 import torch
-from numpy.typing import NDArray
 
-from ._pool import Pool
+from . import private
 
 Device = str | int | torch.device
-# A pool rounds a large block up by no more than this.
-_ROUNDING = 2 << 20
 # The variables in which torchrun, Slurm, Open MPI and MPICH give the number of ranks on one host.
 _RANKS = ["LOCAL_WORLD_SIZE", "SLURM_NTASKS_PER_NODE", "OMPI_COMM_WORLD_LOCAL_SIZE", "MPI_LOCALNRANKS"]
 
@@ -42,19 +37,9 @@ def refuse_capture(device: torch.device, what: str) -> None:
                 raise RuntimeError(f"{what} cannot be captured in a CUDA graph")
 
 
-def host_bytes(size: int, device: torch.device) -> NDArray[np.uint8]:
-    """It is pinned if `device` is a GPU, and has a pool of its own, so it all goes when its views do."""
-    is_pinned = device.type == "cuda"
-    settings: dict[str, Any] = {"source": "auto", "device": device.index} if is_pinned else {}
-    limit = -(-max(size, 1) // _ROUNDING) * _ROUNDING
-    return Pool(limit, reserve=limit, pinned=is_pinned, **settings).empty(size, np.uint8)
-
-
-def bytes_of(tensor: torch.Tensor) -> torch.Tensor:
-    """The bytes of a contiguous tensor, on its own device."""
-    start = tensor.storage_offset() * tensor.itemsize if tensor.numel() else 0
-    return whole(tensor.untyped_storage())[start : start + tensor.nbytes]
-
-
-def whole(storage: torch.UntypedStorage) -> torch.Tensor:
-    return torch.empty(0, dtype=torch.uint8, device=storage.device).set_(storage)
+def gpu_in_use() -> int | None:
+    """A GPU on which the program has a context already, so that pinning changes nothing else."""
+    if not torch.cuda.is_initialized():
+        return None
+    devices = torch.cuda.current_device(), *range(torch.cuda.device_count())
+    return next(filter(private.has_context, devices), None)

@@ -6,40 +6,37 @@ import pickle
 import sys
 import threading
 import types
+import warnings
 import weakref
+from collections import Counter
 from typing import Any
 
 import numpy as np
 import torch
 
-from . import _build, _native, _shim
+from .. import _native
+from .._pytorch import devices, private
+from .._pytorch.layouts import Layout
+from .._pytorch.shims import attach, build
 
 _receivers: "weakref.WeakValueDictionary[str, Receiver]" = weakref.WeakValueDictionary()
 # The `tensors` of the parcel that this thread is opening.
 _opening = threading.local()
-counts = {"loader_batches": 0, "loader_fallbacks": 0}
+counts = Counter(loader_batches=0, loader_fallbacks=0)
 
-# A tensor's piece by number, and its type, offset, shape and strides there.
-View = tuple[int, torch.dtype, int, tuple[int, ...], tuple[int, ...]]
+# A tensor's piece by number, and where it lies there.
+View = tuple[int, Layout]
 # A block's token, or bytes that take PyTorch's own route.
 Piece = bytes | torch.Tensor
-
-
-def gpu_in_use() -> int | None:
-    """A GPU on which the program has a context already, so that pinning changes nothing else."""
-    if not torch.cuda.is_initialized():
-        return None
-    devices = torch.cuda.current_device(), *range(torch.cuda.device_count())
-    return next(filter(torch._C._cuda_hasPrimaryContext, devices), None)  # type: ignore[attr-defined, unused-ignore]
 
 
 class Receiver:
     """Its memory starts unpinned, since a worker that is forked after CUDA has started cannot use CUDA."""
 
-    def __init__(self, settings: _native.Settings, pins: bool) -> None:
+    def __init__(self, settings: _native.Settings, pins: bool, is_cache: bool) -> None:
         if sys.platform != "linux":
             raise RuntimeError("sharing pinned memory needs Linux")
-        self.consumer = _native.Consumer(settings)
+        self.consumer = _native.Consumer(settings, is_cache)
         self.process, self.awaits_gpu = os.getpid(), pins
         # Why a tensor first took PyTorch's own route, and whether the user has been told.
         self.refusal: str | None = None
@@ -49,19 +46,30 @@ class Receiver:
     def prepare(self, will_pin: bool) -> None:
         """Does before the workers start what must not count against the loader's timeout."""
         if will_pin and self.awaits_gpu:
-            _build.prepare(["allocator"])
+            build.prepare(["allocator"])
         self.pin_if_gpu_in_use()
 
     def pin_if_gpu_in_use(self) -> None:
-        if self.awaits_gpu and (device := gpu_in_use()) is not None:
-            self.awaits_gpu = False
-            try:
+        try:
+            if self.awaits_gpu and (device := devices.gpu_in_use()) is not None:
+                self.awaits_gpu = False
                 # PyTorch must report its copies before any of them can outlast its call.
-                _shim.attach(allocates=False)
+                attach.allocator(allocates=False)
                 self.consumer.pin(device)
-            except (MemoryError, RuntimeError) as error:
-                if not _shim.has_warned:
-                    self.refusal = self.refusal or f"their memory cannot be pinned: {error}"
+        except (MemoryError, RuntimeError) as error:
+            if not attach.has_warned:
+                self.refusal = self.refusal or f"their memory cannot be pinned: {error}"
+
+    def warn_once(self) -> None:
+        if self.refusal and not self.has_warned:
+            self.has_warned = True
+            warnings.warn(f"some batches take PyTorch's own, slower route: {self.refusal}", stacklevel=4)
+
+    def revoke(self, workers: list[Any]) -> None:
+        """Takes back the batches that are still in the queue, and that will never be read."""
+        for worker in workers if self.process == os.getpid() else ():
+            worker.join(1)
+            self.consumer.revoke(getattr(worker, "pid", None) or 0)
 
     @functools.cached_property
     def unpinned(self) -> _native.Unpinned:
@@ -104,10 +112,7 @@ def open_parcel(
         ).untyped_storage()
         for number, piece in enumerate(pieces)
     ]
-    _opening.tensors = [
-        torch.empty(0, dtype=dtype, device="cpu").set_(storages[piece], offset, shape, strides)
-        for piece, dtype, offset, shape, strides in views
-    ]
+    _opening.tensors = [layout.over(storages[piece]) for piece, layout in views]
     try:
         return pickle.loads(batch)
     finally:
@@ -124,4 +129,4 @@ def array_from(tensor: torch.Tensor, dtype: Any, shape: tuple[int, ...], order: 
 
 
 def subclass(tensor: torch.Tensor, kind: type[torch.Tensor], state: Any) -> Any:
-    return torch._utils._set_obj_state(tensor.as_subclass(kind), state)
+    return private.set_state(tensor.as_subclass(kind), state)

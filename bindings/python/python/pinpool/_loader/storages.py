@@ -7,12 +7,11 @@ that the tensors span keeps both too. That is given up only for a small part of 
 import itertools
 import math
 from collections.abc import Sequence
-from typing import TypeVar
 
 import numpy as np
 import torch
 
-from ._memory import whole
+from .._pytorch.layouts import is_only_bytes, overlapping, span, whole
 
 # A stretch is copied, gaps and all, if it is short, or at most this many times the bytes of its tensors.
 _SHORT, _SPARSEST = 64 << 10, 8
@@ -22,19 +21,12 @@ _MOST_COMPARED = 16
 _ALIGNMENT = 16
 
 Group = list[torch.Tensor]
-T = TypeVar("T", bound=torch.Tensor)
 
 
 def is_plain(tensor: torch.Tensor) -> bool:
     """Whether a tensor is only its bytes, its class and its attributes. Others take PyTorch's own route."""
-    return (
-        type(tensor).__reduce_ex__ is torch.Tensor.__reduce_ex__
-        and type(tensor).__torch_dispatch__ is torch.Tensor.__torch_dispatch__
-        and tensor.is_cpu
-        and tensor.layout == torch.strided
-        and not (tensor.is_nested or tensor.is_quantized or tensor.requires_grad)
-        and tensor.numel() > 0
-    )
+    pickles_as_usual = type(tensor).__reduce_ex__ is torch.Tensor.__reduce_ex__
+    return pickles_as_usual and is_only_bytes(tensor) and tensor.is_cpu and not tensor.requires_grad
 
 
 def stretch(tensors: Sequence[torch.Tensor]) -> slice:
@@ -65,19 +57,6 @@ def split(tensors: Group) -> list[Group] | None:
     return groups
 
 
-def overlapping(tensors: Sequence[T]) -> list[list[T]]:
-    """The tensors of one storage, in runs whose stretches do not meet."""
-    runs: list[list[T]] = []
-    reach = 0
-    for tensor in sorted(tensors, key=span):
-        start, end = span(tensor)
-        if start >= reach:
-            runs.append([])
-        runs[-1].append(tensor)
-        reach = max(reach, end)
-    return runs
-
-
 def without_repeats(tensor: torch.Tensor) -> torch.Tensor:
     """The view of an expanded tensor that `expand` turns back into it."""
     return tensor.as_strided(_unexpanded(tensor), tensor.stride())
@@ -85,12 +64,6 @@ def without_repeats(tensor: torch.Tensor) -> torch.Tensor:
 
 def _unexpanded(tensor: torch.Tensor) -> list[int]:
     return [length if stride else 1 for length, stride in zip(tensor.shape, tensor.stride(), strict=True)]
-
-
-def span(tensor: torch.Tensor) -> tuple[int, int]:
-    first = int(tensor.storage_offset())
-    steps = sum((length - 1) * stride for length, stride in zip(tensor.shape, tensor.stride(), strict=True))
-    return first * tensor.itemsize, (first + steps + 1) * tensor.itemsize
 
 
 def _meet(*pair: torch.Tensor) -> bool:

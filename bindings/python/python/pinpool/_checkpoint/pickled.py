@@ -6,25 +6,28 @@ PyTorch's own code does both halves, so the file is the one that it would write.
 import contextlib
 import pickle
 import types
-from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import serialization
 
-from ._memory import whole
+from .. import _native
+from .._pytorch import private
+from .._pytorch.layouts import whole
+from . import files
 
 
 class Pickled:
     """The records of an archive. `parts` has the bytes of the storages, which are still the program's own."""
 
     def __init__(self, state: Any) -> None:
+        private.require("save", "open_archive")
         self.records: list[tuple[str, Any, int]] = []
         self.parts: list[torch.Tensor] = []
         self.storages: dict[str, torch.UntypedStorage] = {}
         with contextlib.ExitStack() as self.stack:
             module = types.SimpleNamespace(Pickler=_noting_storages(self.storages))
-            serialization._save(state, self, module, serialization.DEFAULT_PROTOCOL, False)
+            private.save(state, self, module, serialization.DEFAULT_PROTOCOL, False)
         self.storages.clear()
 
     def write_record(self, name: str, data: Any, size: int) -> None:
@@ -39,10 +42,10 @@ class Pickled:
         self.parts.append(whole(storage if storage.is_cuda else storage.cpu()))
         self.records.append((name, None, size))
 
-    def write(self, copies: list[torch.Tensor], write: Callable[[Any], None]) -> None:
-        """Writes the archive, with a copy on the host for each of the parts."""
-        file, storages = _Patient(write), (copy.untyped_storage() for copy in copies)
-        with serialization._open_zipfile_writer_buffer(file) as archive:  # type: ignore[arg-type]
+    def write(self, copies: list[Any], target: _native.Replacement) -> None:
+        """Writes the archive, with an array on the host for each of the parts."""
+        file, storages = _Patient(target), (torch.from_numpy(copy).untyped_storage() for copy in copies)
+        with private.open_archive(file) as archive:
             for name, data, size in self.records:
                 archive.write_record(name, next(storages) if data is None else data, size)
         if file.error:
@@ -58,7 +61,7 @@ def _noting_storages(storages: dict[str, torch.UntypedStorage]) -> type[pickle.P
 
             def persistent_id(self: Any, value: Any) -> Any:
                 if (identity := theirs(self, value)) is not None:
-                    storages[identity[2]] = getattr(value, "_untyped_storage", value)
+                    storages[identity[2]] = private.untyped(value)
                 return identity
 
             cls.persistent_id = persistent_id  # type: ignore[method-assign]
@@ -69,13 +72,14 @@ def _noting_storages(storages: dict[str, torch.UntypedStorage]) -> type[pickle.P
 class _Patient:
     """A file that keeps its first error for later, since PyTorch's writer would hide it behind its own."""
 
-    def __init__(self, write: Callable[[Any], None]) -> None:
-        self._write = write
+    def __init__(self, target: _native.Replacement) -> None:
+        self.target = target
         self.error: OSError | None = None
 
     def write(self, data: Any) -> None:
         try:
-            self.error or self._write(data)
+            if not self.error:
+                files.write_bytes(self.target, data)
         except OSError as error:
             self.error = error
 

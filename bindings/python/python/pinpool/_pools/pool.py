@@ -9,8 +9,8 @@ from typing import Any, SupportsIndex
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
-from . import _native
-from ._settings import Size, check_device, choose
+from .. import _native
+from .settings import Size, check_device, choose
 
 Shape = SupportsIndex | Sequence[SupportsIndex]
 
@@ -45,7 +45,7 @@ class Pool:
         **settings: Any,
     ) -> None:
         chosen = choose({"limit": limit, "reserve": reserve, "source": source, **settings})
-        self._native = _native.NativePool(chosen, check_device(device) if pinned else None)
+        self._native = _native.NativePool(chosen, check_device(device) if pinned else None, "arrays")
 
     def empty(self, shape: Shape, dtype: DTypeLike = float, *, timeout: float | None = None) -> NDArray[Any]:
         """An array that is not cleared. Its block goes back when its last view dies.

@@ -5,9 +5,11 @@ import warnings
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from . import _build, _native, _route, _shim
-from ._receiver import counts
-from ._settings import Installation, Size
+from .. import _native
+from .._loader import route
+from .._pools import owner
+from .._pools.settings import Installation, Size
+from .._pytorch.shims import attach, build
 
 TENSORS, COPIES, LOADERS = "pinned tensors", "pageable copies", "loaders"
 # For each part that was asked for, why it does not work, or None if it does.
@@ -49,23 +51,22 @@ def install(
     given = {"limit": limit, "reserve": reserve, "source": source, **settings}
     with _lock:
         chosen = _installation.check(device, given)
-        _build.check_pytorch()
+        build.check_pytorch()
         if chosen:
             _native.configure_torch(*chosen)
-            _installation.given = given
-        for_loaders = _installation.given | {"reserve": None, "source": None, "pinned": None}
-        for_loaders = {name: value for name, value in for_loaders.items() if value is not None}
-        parts: dict[str, Callable[[], None]] = {TENSORS: lambda: _shim.attach(allocates=True)}
-        parts |= {COPIES: _shim.attach_copies} if copies else {}
-        parts |= {LOADERS: lambda: _route.take_over(for_loaders)} if loaders else {}
+            _installation.given = {name: value for name, value in given.items() if name != "pinned"}
+        for_loaders = _installation.given | {"reserve": None, "source": None}
+        parts: dict[str, Callable[[], None]] = {TENSORS: lambda: attach.allocator(allocates=True)}
+        parts |= {COPIES: attach.copies} if copies else {}
+        parts |= {LOADERS: lambda: route.take_over(for_loaders)} if loaders else {}
 
-        _build.prepare(["allocator", "copies"] if copies else ["allocator"])
+        build.prepare(["allocator", "copies"] if copies else ["allocator"])
         found = {part: _fault_of(start) for part, start in parts.items()}
         if all((faults | found).values()):
             raise RuntimeError(_describe(found))
         new = {part: fault for part, fault in found.items() if fault and part not in faults}
         faults.update(found)
-        _shim.has_warned = bool(faults[TENSORS])
+        attach.has_warned = bool(faults[TENSORS])
         _installation.chosen = _installation.chosen or chosen
     if new:
         warnings.warn(_describe(new), stacklevel=2)
@@ -96,13 +97,12 @@ def activity() -> dict[str, int]:
         "loader_fallbacks": How many have taken PyTorch's own route instead, in whole or in part.
     """
     return {
-        "pinned_tensors": _shim.pinned_tensors() if faults.get(TENSORS, "") is None else 0,
+        "pinned_tensors": attach.pinned_tensors() if faults.get(TENSORS, "") is None else 0,
         "staged_bytes": _native.staged_bytes(),
-        **counts,
+        **route.counts,
     }
 
 
 def stats() -> dict[str, Any]:
     """The figures of the pool for pinned tensors and copies, as from `Pool.stats`, once it has been made."""
-    pool = _native.torch_pool()
-    return pool.stats() if pool else {}
+    return next((pool.stats() for pool in owner.made_for("tensors")), {})

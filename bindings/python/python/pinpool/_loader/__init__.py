@@ -1,14 +1,13 @@
 """PyTorch's `DataLoader`, with batches that workers write straight into pinned memory."""
 
 import inspect
+import warnings
 from typing import Any, TypeVar
 
 from torch.utils.data import dataloader
 
-from . import _route
-from ._receiver import Receiver
-from ._route import Keeper
-from ._settings import Size, choose
+from .._pools.settings import Size, choose
+from . import route
 
 T = TypeVar("T", covariant=True)
 _INIT = inspect.signature(dataloader.DataLoader.__init__)
@@ -45,16 +44,13 @@ class DataLoader(dataloader.DataLoader[T]):
 
     def stats(self) -> dict[str, Any]:
         """The figures of the loader's pool, as from `Pool.stats`. There are none until workers start."""
-        receiver = _keeper(self).receiver
+        receiver = vars(self).get("_pinpool_keeper", route.Keeper()).receiver
         return receiver.consumer.pool.stats() if receiver else {}
 
-    def _pinpool_receiver(self) -> Receiver | None:
-        return _keeper(self).get(choose({"limit": self._pinpool_limit}), bool(self.pin_memory))
-
-    def _get_iterator(self) -> dataloader._BaseDataLoaderIter:
-        _route.watch_iterators()
-        return super()._get_iterator()
-
-
-def _keeper(loader: DataLoader[Any]) -> Keeper:
-    return vars(loader).setdefault("_pinpool_keeper", Keeper())  # type: ignore[no-any-return]
+    def __iter__(self) -> Any:
+        vars(self).setdefault("_pinpool_keeper", route.Keeper())
+        try:
+            route.watch()
+        except RuntimeError as error:
+            warnings.warn(f"this loader takes PyTorch's own, slower route: {error}", stacklevel=2)
+        return super().__iter__()

@@ -1,39 +1,28 @@
 """PyTorch's tensors in the terms of the safetensors format, as the reference library has them."""
 
-import itertools
 import math
-from collections import defaultdict
 from typing import Any
 
 import torch
 
-from . import _native
-from ._memory import bytes_of
+from .. import _native
+from .._pytorch import layouts
 
 _IN_PYTORCH = {
     "BOOL": "bool",
-    "U8": "uint8",
-    "U16": "uint16",
-    "U32": "uint32",
-    "U64": "uint64",
-    "I8": "int8",
-    "I16": "int16",
-    "I32": "int32",
-    "I64": "int64",
+    **{f"U{bits}": f"uint{bits}" for bits in (8, 16, 32, 64)},
+    **{f"I{bits}": f"int{bits}" for bits in (8, 16, 32, 64)},
+    **{f"F{bits}": f"float{bits}" for bits in (16, 32, 64)},
     "F4": "float4_e2m1fn_x2",
     "F8_E4M3": "float8_e4m3fn",
     "F8_E4M3FNUZ": "float8_e4m3fnuz",
     "F8_E5M2": "float8_e5m2",
     "F8_E5M2FNUZ": "float8_e5m2fnuz",
     "F8_E8M0": "float8_e8m0fnu",
-    "F16": "float16",
     "BF16": "bfloat16",
-    "F32": "float32",
-    "F64": "float64",
     "C64": "complex64",
 }
-# An older PyTorch lacks some of them.
-TYPES = {name: getattr(torch, own) for name, own in _IN_PYTORCH.items() if hasattr(torch, own)}
+TYPES = {name: getattr(torch, own) for name, own in _IN_PYTORCH.items()}
 _NAMES = {dtype: name for name, dtype in TYPES.items()}
 
 
@@ -68,7 +57,8 @@ def lay_out(tensors: Any, metadata: dict[str, str] | None) -> tuple[bytes, list[
             shape[-1] *= 2
         entries.append((name, dtype, shape, tensor.nbytes))
         values = tensor.detach().resolve_conj().resolve_neg()
-        parts.append(bytes_of(values if values.is_cuda else values.cpu()))
+        values = values if values.is_cuda else values.cpu()
+        parts.append(layouts.whole(values.untyped_storage())[layouts.span(values)[0] :][: values.nbytes])
         if parts[-1].nbytes != tensor.nbytes:
             raise RuntimeError(f"the tensor {name!r} has no values, since its storage has been freed")
     header, order = _native.header(entries, metadata)
@@ -76,15 +66,11 @@ def lay_out(tensors: Any, metadata: dict[str, str] | None) -> tuple[bytes, list[
 
 
 def _refuse_shared(tensors: dict[str, torch.Tensor]) -> None:
-    by_storage = defaultdict(list)
-    for name, tensor in tensors.items():
-        if tensor.numel() and not tensor.is_meta and tensor.is_contiguous():
-            span = tensor.data_ptr(), tensor.data_ptr() + tensor.nbytes, str(name)
-            by_storage[tensor.device, tensor.untyped_storage().data_ptr()].append(span)
-    for spans in by_storage.values():
-        for (_, end, first), (start, _, second) in itertools.pairwise(sorted(spans)):
-            if start < end:
-                raise RuntimeError(
-                    f"the tensors {first!r} and {second!r} share memory, which a safetensors file cannot "
-                    "say; leave one out, or clone it"
-                )
+    solid = (each for each in tensors.values() if layouts.is_only_bytes(each) and each.is_contiguous())
+    for group in layouts.by_storage(solid).values():
+        for run in (run for run in layouts.overlapping(group) if len(run) > 1):
+            names = [name for name in tensors if any(tensors[name] is each for each in run)]
+            raise RuntimeError(
+                f"the tensors {names[0]!r} and {names[1]!r} share memory, which a safetensors file cannot "
+                "say; leave one out, or clone it"
+            )

@@ -5,7 +5,7 @@ import operator
 import warnings
 from typing import Any
 
-from ._native import Settings
+from .._native import Settings
 
 Size = int | str
 """A number of bytes, or text such as "4GiB", "1.5G" or "25%"."""

@@ -1,22 +1,20 @@
 """Having `default_collate` put its tensors where they are wanted.
 
 Its table of functions is PyTorch's own way to extend it, so a `collate_fn` that calls it gains too. Our
-entries there do as PyTorch's do, except on a thread that is collating for one of our loaders.
+entry there does as PyTorch's does, except on a thread that is collating for one of our loaders.
 """
 
 import contextlib
-import functools
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
-from torch.utils.data._utils import collate
 
-from ._storages import is_plain
+from .._pytorch import private
+from .storages import is_plain
 
 Empty = Callable[[torch.dtype, Sequence[int]], torch.Tensor | None]
-_MAKERS = [getattr(collate, f"collate_{kind}_fn") for kind in ("tensor", "numpy_scalar", "float", "int")]
 
 
 class _Wanted(threading.local):
@@ -29,9 +27,8 @@ _wanted = _Wanted()
 
 @contextlib.contextmanager
 def placing(empty: Empty) -> Iterator[None]:
-    for kind, make in collate.default_collate_fn_map.items():
-        if make in _MAKERS:
-            collate.default_collate_fn_map[kind] = functools.partial(_make, make)
+    if (table := private.collate_table).get(torch.Tensor) is private.collate_tensors:
+        table[torch.Tensor] = _stack
     before, _wanted.empty = _wanted.empty, empty
     try:
         yield
@@ -39,9 +36,9 @@ def placing(empty: Empty) -> Iterator[None]:
         _wanted.empty = before
 
 
-def _make(make: Callable[..., Any], samples: Any, *, collate_fn_map: Any = None) -> Any:
+def _stack(samples: Any, *, collate_fn_map: Any = None) -> Any:
     first = samples[0]
-    if _wanted.empty and make is collate.collate_tensor_fn and is_plain(first):
+    if _wanted.empty and is_plain(first):
         if (out := _wanted.empty(first.dtype, (len(samples), *first.shape))) is not None:
             return torch.stack(samples, out=out)
-    return make(samples, collate_fn_map=collate_fn_map)
+    return private.collate_tensors(samples, collate_fn_map=collate_fn_map)

@@ -3,7 +3,6 @@
 import atexit
 import collections
 import contextlib
-import functools
 import logging
 import multiprocessing.util
 import os
@@ -12,7 +11,8 @@ import threading
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 
-from . import _native
+from .. import _native
+from .._pools.owner import per_process
 
 Work = Callable[[], None]
 _log = logging.getLogger("pinpool")
@@ -135,20 +135,14 @@ class Queue:
             os._exit(1)
 
 
-@functools.cache
-def _queue_of(_process: int) -> Queue:
-    return Queue()
-
-
-def queue() -> Queue:
-    return _queue_of(os.getpid())
+current = per_process(Queue)
 
 
 def wait_for(path: str | os.PathLike[str]) -> None:
     """Returns once every job has landed that changes this file, or a file in this folder."""
-    if queue().unlanded:
+    if current().unlanded:
         places = {os.path.realpath(path), entry(path)}
-        queue().land_while(lambda jobs: any(places & {job.path, os.path.dirname(job.path)} for job in jobs))
+        current().land_while(lambda jobs: any(places & {job.path, os.path.dirname(job.path)} for job in jobs))
 
 
 def entry(path: str | os.PathLike[str]) -> str:
@@ -159,5 +153,5 @@ def entry(path: str | os.PathLike[str]) -> str:
 
 @atexit.register
 def _end() -> None:
-    if queue().ends_badly():
+    if current().ends_badly():
         _native.fail_at_exit()

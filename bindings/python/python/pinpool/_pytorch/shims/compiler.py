@@ -6,7 +6,7 @@ import subprocess
 from collections.abc import Sequence
 from pathlib import Path
 
-from . import _virtuals
+from . import virtuals
 
 OLDEST_PYTORCH = (2, 11)
 # `c++2a` is the name for C++20 that GCC 9 knows too. PyTorch's releases are built with NDEBUG.
@@ -28,7 +28,7 @@ def file_name(source: Path, version: str, commit: str, location: str = "") -> st
 
 def shim_flags(source: Path, headers: Path) -> list[str]:
     """The flags that only this shim needs. Raises `RuntimeError` if it does not fit these headers."""
-    return _virtuals.flags(headers, source) if source.stem == "allocator" else []
+    return virtuals.flags(headers, source) if source.stem == "allocator" else []
 
 
 def run(

@@ -16,11 +16,12 @@ from typing import Any
 import numpy as np
 import torch
 from numpy.typing import NDArray
-from torch.utils._pytree import tree_leaves
 
-from . import _collate, _native, _receiver, _storages
-from ._memory import whole
-from ._receiver import Piece, View
+from .. import _native
+from .._pytorch import private
+from .._pytorch.layouts import Layout, by_storage, whole
+from . import collate, receiver, storages
+from .receiver import Piece, View
 
 # A shorter array crosses as quickly in the pickle.
 _LARGE_ARRAY = 128 << 10
@@ -54,7 +55,7 @@ class _Parcel:
         self.contents = contents
 
     def __reduce__(self) -> Any:
-        return _receiver.open_parcel, self.contents
+        return receiver.open_parcel, self.contents
 
 
 def _is_plain(dtype: np.dtype[Any]) -> bool:
@@ -63,7 +64,7 @@ def _is_plain(dtype: np.dtype[Any]) -> bool:
 
 
 class _Pickler(ForkingPickler):
-    """Sets the plain tensors aside. Storages are known by their `_cdata`, which moving their bytes keeps."""
+    """Sets the plain tensors aside."""
 
     def __init__(self, file: io.BytesIO) -> None:
         super().__init__(file)
@@ -71,23 +72,23 @@ class _Pickler(ForkingPickler):
         # The plain tensor that stands in the pickle for the latest one of a subclass.
         self.base: torch.Tensor | None = None
         # The storages that must take PyTorch's own route.
-        self.left_to_pytorch: set[int] = set()
+        self.left_to_pytorch: set[torch.UntypedStorage] = set()
 
     def reducer_override(self, value: Any) -> Any:
         if isinstance(value, torch.UntypedStorage):
-            self.left_to_pytorch.add(value._cdata)
+            self.left_to_pytorch.add(value)
         if type(value) is np.ndarray and value.nbytes >= _LARGE_ARRAY and _is_plain(value.dtype):
             # A pickle keeps Fortran's order, and gives any other array C's.
             order: Any = "F" if value.flags.fnc else "C"
             flat = np.require(value.ravel(order), requirements="W").view(np.uint8)
-            return _receiver.array_from, (torch.from_numpy(flat), value.dtype, value.shape, order)
-        if not isinstance(value, torch.Tensor) or not _storages.is_plain(value):
+            return receiver.array_from, (torch.from_numpy(flat), value.dtype, value.shape, order)
+        if not isinstance(value, torch.Tensor) or not storages.is_plain(value):
             return NotImplemented
         if type(value) is not torch.Tensor:
             self.base = value.as_subclass(torch.Tensor)
-            return _receiver.subclass, (self.base, type(value), torch._utils._get_obj_state(value))
+            return receiver.subclass, (self.base, type(value), private.get_state(value))
         self.tensors.append(value.resolve_conj().resolve_neg())
-        return _receiver.tensor_numbered, (len(self.tensors) - 1,)
+        return receiver.tensor_numbered, (len(self.tensors) - 1,)
 
 
 class _CountingPickler(_Pickler):
@@ -95,18 +96,18 @@ class _CountingPickler(_Pickler):
 
     def __init__(self, file: io.BytesIO) -> None:
         super().__init__(file)
-        self.mentions: Counter[int] = Counter()
+        self.mentions: Counter[torch.UntypedStorage] = Counter()
 
     def persistent_id(self, value: Any) -> None:
-        if isinstance(value, torch.Tensor) and value is not self.base and _storages.is_plain(value):
-            self.mentions[value.untyped_storage()._cdata] += 1
+        if isinstance(value, torch.Tensor) and value is not self.base and storages.is_plain(value):
+            self.mentions[value.untyped_storage()] += 1
 
 
-def _sure_to_be_pinned(batch: Any) -> Iterator[int]:
+def _sure_to_be_pinned(batch: Any) -> Iterator[torch.UntypedStorage]:
     """The storage of each tensor that PyTorch's pinning reaches with no help from the batch's own code."""
     if isinstance(batch, torch.Tensor):
-        if _storages.is_plain(batch):
-            yield batch.untyped_storage()._cdata
+        if storages.is_plain(batch):
+            yield batch.untyped_storage()
     elif isinstance(batch, Mapping | Sequence) and not (
         isinstance(batch, _FLAT) or hasattr(batch, "pin_memory")
     ):
@@ -144,44 +145,41 @@ class _Packer:
         array = np.asarray(block)
         self.blocks[block.ptr] = block, weakref.ref(array)
         self.unsent.add(block.ptr)
-        return _receiver.tensor_over(array).view(dtype).view(shape)
+        return receiver.tensor_over(array).view(dtype).view(shape)
 
     def pack(self, samples: Any) -> bytes:
         """Collates and pickles a batch. When it returns, only the user's code can still have its tensors."""
-        with _collate.placing(self.empty):
+        with collate.placing(self.empty):
             batch, file = self.sender.collate(samples), io.BytesIO()
         pickler = (_CountingPickler if self.sender.is_pinned_after else _Pickler)(file)
         pickler.dump(batch)
-        by_storage: dict[int, _storages.Group] = {}
-        for tensor in pickler.tensors:
-            by_storage.setdefault(tensor.untyped_storage()._cdata, []).append(tensor)
-        storages = (tensors[0].untyped_storage() for tensors in by_storage.values())
-        if not self.sender.is_pinned_after and any(storage.is_shared() for storage in storages):
+        groups = by_storage(pickler.tensors)
+        if not self.sender.is_pinned_after and any(storage.is_shared() for storage in groups):
             # The main process may have a dataset's shared tensor too, and write to it through a batch.
-            leaves = (leaf for leaf in tree_leaves(samples) if isinstance(leaf, torch.Tensor))
-            shared = (leaf for leaf in leaves if _storages.is_plain(leaf) and leaf.is_shared())
-            pickler.left_to_pytorch.update(leaf.untyped_storage()._cdata for leaf in shared)
+            leaves = (leaf for leaf in private.leaves(samples) if isinstance(leaf, torch.Tensor))
+            shared = (leaf for leaf in leaves if storages.is_plain(leaf) and leaf.is_shared())
+            pickler.left_to_pytorch.update(leaf.untyped_storage() for leaf in shared)
         # A `non_blocking` copy of pinned memory returns before it has read it, so only what PyTorch would
         # pin may arrive so. And PyTorch gives each mention of an unpinned tensor a pinned copy of its own.
-        pinned: Iterable[int] = by_storage
+        pinned: Iterable[torch.UntypedStorage] = groups
         if isinstance(pickler, _CountingPickler):
             reached = Counter(_sure_to_be_pinned(batch))
             pinned = {storage for storage in reached if reached[storage] == pickler.mentions[storage] == 1}
         views: dict[int, View] = {}
-        for storage, tensors in by_storage.items():
+        for storage, tensors in groups.items():
             first = len(self.pieces)
             views |= self.send(tensors, storage in pickler.left_to_pytorch)
             self.unpinned.update(() if storage in pinned else range(first, len(self.pieces)))
         self.views = [views[id(tensor)] for tensor in pickler.tensors]
         return file.getvalue()
 
-    def send(self, tensors: _storages.Group, is_left_to_pytorch: bool) -> dict[int, View]:
+    def send(self, tensors: storages.Group, is_left_to_pytorch: bool) -> dict[int, View]:
         """Adds pieces for the tensors of one storage, and returns their views by the id of each."""
         storage = tensors[0].untyped_storage()
         # A second storage can start at a block too, if it was made from a NumPy view. That one is copied.
         if not is_left_to_pytorch and storage.data_ptr() in self.unsent:
             return self.add(storage.data_ptr(), tensors)
-        groups = None if is_left_to_pytorch else _storages.split(tensors)
+        groups = None if is_left_to_pytorch else storages.split(tensors)
         views: dict[int, View] = {}
         left = [] if groups else tensors
         for group in groups or []:
@@ -189,16 +187,16 @@ class _Packer:
             left += [] if copied else group
         return views | self.add(whole(storage), left) if left else views
 
-    def copy(self, group: _storages.Group) -> dict[int, View]:
+    def copy(self, group: storages.Group) -> dict[int, View]:
         """Copies a group into a block, if there is room for one."""
-        if _storages.is_dense(group):
-            part = _storages.stretch(group)
+        if storages.is_dense(group):
+            part = storages.stretch(group)
             if (block := self.empty(torch.uint8, [part.stop - part.start])) is None:
                 return {}
             block.copy_(whole(group[0].untyped_storage())[part])
             return self.add(block.data_ptr(), group, skipped=part.start)
         (tensor,) = group
-        values = _storages.without_repeats(tensor)
+        values = storages.without_repeats(tensor)
         if (block := self.empty(values.dtype, [values.numel()])) is None:
             return {}
         # These strides keep a layout such as channels last, and close the gaps.
@@ -206,21 +204,11 @@ class _Packer:
         packed = block.as_strided(values.shape, strides).copy_(values).expand(tensor.shape)
         return {id(tensor): self.add(block.data_ptr(), [packed])[id(packed)]}
 
-    def add(self, piece: int | torch.Tensor, tensors: _storages.Group, skipped: int = 0) -> dict[int, View]:
+    def add(self, piece: int | torch.Tensor, tensors: storages.Group, skipped: int = 0) -> dict[int, View]:
         self.pieces.append(piece)
         if isinstance(piece, int):
             self.unsent.remove(piece)
-        number = len(self.pieces) - 1
-        return {
-            id(t): (
-                number,
-                t.dtype,
-                int(t.storage_offset()) - skipped // t.itemsize,
-                tuple(t.shape),
-                t.stride(),
-            )
-            for t in tensors
-        }
+        return {id(tensor): (len(self.pieces) - 1, Layout.of(tensor, skipped)) for tensor in tensors}
 
     def hand_over(self, address: int) -> Piece:
         block, reference = self.blocks[address]

@@ -1,7 +1,6 @@
 """Loading and saving safetensors files, in place of `safetensors.torch`."""
 
 import contextlib
-import functools
 import os
 import sys
 from collections.abc import Callable, Iterable, Iterator
@@ -10,9 +9,11 @@ from typing import Any
 import numpy as np
 import torch
 
-from . import _memory, _native, _queue, _safetensors
-from ._memory import Device
-from ._settings import choose
+from .. import _native
+from .._pools import owner
+from .._pytorch import devices
+from .._pytorch.devices import Device
+from . import queue, safetensors
 
 Path = str | os.PathLike[str]
 Progress = bool | Callable[[int, int], object]
@@ -46,12 +47,12 @@ def load_file(
     with _also_as_the_references(ValueError):
         if backend not in ("mmap", "pread"):
             raise ValueError(f'the backend {backend!r} is neither "mmap" nor "pread"')
-        target = _memory.resolve("cpu" if device is None else device)
-        _memory.refuse_capture(target, "loading a file")
-        _queue.wait_for(filename)
+        target = devices.resolve("cpu" if device is None else device)
+        devices.refuse_capture(target, "loading a file")
+        queue.wait_for(filename)
         checkpoint = _native.Checkpoint(os.fspath(filename))
         listed = {name: (dtype, shape) for name, dtype, shape in checkpoint.tensors()}
-        forms = {name: _safetensors.in_pytorch(name, *listed[name]) for name in _chosen(listed, select)}
+        forms = {name: safetensors.in_pytorch(name, *listed[name]) for name in _chosen(listed, select)}
         total, tensors = checkpoint.retain(set(forms)), {}
         home = target if target.type == "cuda" else torch.device("cpu")
 
@@ -61,7 +62,7 @@ def load_file(
 
         try:
             with _reporting(progress, total, filename) as report:
-                checkpoint.load(allocate, _link(home), report)
+                checkpoint.load(allocate, link(home), report)
         except BaseException:
             # The traceback would keep them.
             tensors.clear()
@@ -87,9 +88,9 @@ def save_file(
         RuntimeError: Two of them share memory.
         OSError: The file cannot be written.
     """
-    header, parts = _safetensors.lay_out(tensors, metadata)
-    _queue.wait_for(filename)
-    links = {device: _link(device) for device in {part.device for part in parts}}
+    header, parts = safetensors.lay_out(tensors, metadata)
+    queue.wait_for(filename)
+    links = {device: link(device) for device in {part.device for part in parts}}
     total, done = sum(part.nbytes for part in parts), 0
     with (
         _also_as_the_references(OSError),
@@ -100,14 +101,14 @@ def save_file(
         for part in parts:
             for start in range(0, part.nbytes, _STEP):
                 size = min(_STEP, part.nbytes - start)
-                file.write(part.data_ptr() + start, size, links[part.device])
+                file.write([(part.data_ptr() + start, size)], links[part.device])
                 report(done := done + size)
         file.commit(None)
 
 
-def write_bytes(file: _native.Replacement, data: Any) -> None:
-    array = np.frombuffer(data, np.uint8)
-    file.write(array.ctypes.data, array.size, None)
+def write_bytes(file: _native.Replacement, *parts: Any) -> None:
+    arrays = [np.frombuffer(part, np.uint8) for part in parts]
+    file.write([(array.ctypes.data, array.size) for array in arrays], None)
 
 
 def _chosen(names: dict[str, Any], select: Iterable[str] | Callable[[str], bool] | None) -> list[str]:
@@ -119,16 +120,10 @@ def _chosen(names: dict[str, Any], select: Iterable[str] | Callable[[str], bool]
     return chosen
 
 
-def _link(device: torch.device) -> tuple[_native.NativePool, int, int] | None:
+def link(device: torch.device, use: str = "files") -> tuple[_native.NativePool, int, int] | None:
     if device.type != "cuda":
         return None
-    return _pool(device.index, os.getpid()), device.index, torch.cuda.current_stream(device).cuda_stream
-
-
-@functools.cache
-def _pool(device: int, _process: int) -> _native.NativePool:
-    """It holds the staging ring of each thread that is loading or saving, which is at most 32 MiB."""
-    return _native.NativePool(choose({"reserve": 0}, {"limit": "256MiB", "source": "auto"}), device)
+    return owner.pool(use, device.index), device.index, torch.cuda.current_stream(device).cuda_stream
 
 
 @contextlib.contextmanager

@@ -2,7 +2,6 @@
 
 import contextlib
 import errno
-import functools
 import itertools
 import logging
 import os
@@ -15,14 +14,16 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from . import _files, _memory, _native, _queue, _safetensors, _shim
-from ._files import Path
-from ._pickled import Pickled
-from ._settings import choose
+from .. import _native
+from .._pools import owner
+from .._pytorch import devices
+from .._pytorch.shims import attach
+from . import files, queue, safetensors
+from .files import Path
+from .pickled import Pickled
 
-Append = Callable[[Any], None]
-# Makes a file's bytes from a snapshot, which it is given both whole and part by part.
-Fill = Callable[[NDArray[np.uint8], list[torch.Tensor], Append], None]
+# Writes a file's bytes, from a copy of each part.
+Fill = Callable[[list[NDArray[np.uint8]], _native.Replacement], None]
 
 
 def save_async(state: Any, path: Path, metadata: dict[str, str] | None = None) -> Future[None]:
@@ -46,13 +47,8 @@ def save_async(state: Any, path: Path, metadata: dict[str, str] | None = None) -
         Exception: What `save_file` or `torch.save` raises for a state that cannot be saved.
     """
     if os.fsdecode(path).endswith(".safetensors"):
-        header, parts = _safetensors.lay_out(state, metadata)
-
-        def write(memory: NDArray[np.uint8], _: list[torch.Tensor], append: Append) -> None:
-            append(header)
-            append(memory)
-
-        return _start(_queue.entry(path), parts, write)
+        header, parts = safetensors.lay_out(state, metadata)
+        return _start(queue.entry(path), parts, lambda copies, file: files.write_bytes(file, header, *copies))
     if metadata is not None:
         raise ValueError("only a .safetensors file has metadata; put it in the state")
     # `torch.save` writes through a link, where the safetensors library replaces it.
@@ -61,7 +57,7 @@ def save_async(state: Any, path: Path, metadata: dict[str, str] | None = None) -
 
 def save_pickled(state: Any, path: str) -> Future[None]:
     pickled = Pickled(state)
-    return _start(path, pickled.parts, lambda _, copies, append: pickled.write(copies, append))
+    return _start(path, pickled.parts, pickled.write)
 
 
 def _start(path: str, parts: list[torch.Tensor], fill: Fill) -> Future[None]:
@@ -69,31 +65,36 @@ def _start(path: str, parts: list[torch.Tensor], fill: Fill) -> Future[None]:
     _check_path(path)
     gpus = {part.device for part in parts if part.is_cuda}
     for gpu in gpus:
-        _memory.refuse_capture(gpu, "a save")
+        devices.refuse_capture(gpu, "a save")
     size, bound = sum(part.nbytes for part in parts), _bound()
 
-    def snapshot() -> _queue.Work:
-        earlier, memory = _native.Occupant(path), _allocate(size, bound, next(iter(gpus), None))
-        copies = _copy(parts, memory, gpus)
+    def snapshot() -> queue.Work:
+        earlier, copies = _native.Occupant(path), [np.empty(0, np.uint8)] * len(parts)
+        for device in {part.device for part in parts}:
+            numbers = [number for number, part in enumerate(parts) if part.device == device]
+            memory = _copy([parts[number] for number in numbers], bound)
+            ends = itertools.accumulate(parts[number].nbytes for number in numbers)
+            for number, end in zip(numbers, ends, strict=True):
+                copies[number] = memory[end - parts[number].nbytes : end]
         parts.clear()
 
         def write() -> None:
             with contextlib.closing(_native.Replacement(path)) as file:
-                fill(memory, copies, functools.partial(_files.write_bytes, file))
+                fill(copies, file)
                 if not file.commit(earlier):
                     logging.getLogger("pinpool").info("pinpool keeps %s, which has a later state", path)
             if gpus:
                 # Only the shim hears that PyTorch's cache is emptied. Compiling it must not stop the caller.
                 with contextlib.suppress(RuntimeError):
-                    _shim.attach(allocates=False)
+                    attach.allocator(allocates=False)
 
         return write
 
-    return _queue.queue().add(path, size, bound, snapshot)
+    return queue.current().add(path, size, bound, snapshot)
 
 
 def _bound() -> int:
-    return _native.parse_size(_memory.default_limit()) or 0
+    return _native.parse_size(devices.default_limit()) or 0
 
 
 def _check_path(path: str) -> None:
@@ -109,35 +110,16 @@ def _check_path(path: str) -> None:
         raise OSError(number, os.strerror(number), path)
 
 
-@functools.cache
-def _pool(device: int | None, _process: int) -> _native.NativePool:
-    pool = _native.NativePool(choose({"limit": "100%", "reserve": 0}, {"source": "auto"}), device)
-    _native.empty_with_torch(pool)
-    return pool
-
-
-def _allocate(size: int, bound: int, gpu: torch.device | None) -> NDArray[np.uint8]:
-    try:
-        pool = _pool(gpu.index if gpu else None, os.getpid())
+def _copy(parts: list[torch.Tensor], bound: int) -> NDArray[np.uint8]:
+    """The bytes of these parts of one device, one after the other."""
+    device, size = parts[0].device, sum(part.nbytes for part in parts)
+    # A slower save is better than none.
+    with contextlib.suppress(MemoryError):
+        pool = owner.pool("saves", device.index)
         if (figures := pool.stats())["largest_free_run"] < size and figures["reserved"] + size > bound:
             pool.trim(max(bound - size, 0))
-        return np.asarray(pool.allocate(size, None))
-    except MemoryError:
-        # A slower save is better than none.
-        return np.empty(size, np.uint8)
-
-
-def _copy(
-    parts: list[torch.Tensor], memory: NDArray[np.uint8], gpus: set[torch.device]
-) -> list[torch.Tensor]:
-    """Copies the parts into the memory, one after the other, and returns the copies."""
-    ends = [0, *itertools.accumulate(part.nbytes for part in parts)]
-    copies = [torch.from_numpy(memory[start:end]) for start, end in itertools.pairwise(ends)]
-    try:
-        # The host's own parts are copied while the link is busy with the others.
-        for copy, part in sorted(zip(copies, parts, strict=True), key=lambda pair: pair[1].is_cpu):
-            copy.copy_(part, non_blocking=True)
-    finally:
-        for gpu in gpus:
-            torch.cuda.current_stream(gpu).synchronize()
-    return copies
+        if link := files.link(device, "saves"):
+            memory = np.asarray(_native.snapshot([(part.data_ptr(), part.nbytes) for part in parts], link))
+            return memory[len(memory) - size :]
+        return torch.cat(parts, out=torch.from_numpy(np.asarray(pool.allocate(size, None)))).numpy()
+    return torch.cat([part.cpu() for part in parts]).numpy()

@@ -1,0 +1,1 @@
+"""The lowest layer: pools and their settings. Nothing here imports PyTorch."""

@@ -1,0 +1,47 @@
+"""The one door to PyTorch's private names, which any release may change.
+
+Each is an attribute of this module, and is looked up when it is first used. So a name that has gone stops
+only the job that needs it.
+"""
+
+import pkgutil
+from typing import Any
+
+import torch
+
+_NAMES = {
+    "BaseIterator": "torch.utils.data.dataloader:_BaseDataLoaderIter",
+    "WorkersIterator": "torch.utils.data.dataloader:_MultiProcessingDataLoaderIter",
+    "collate_table": "torch.utils.data._utils.collate:default_collate_fn_map",
+    "collate_tensors": "torch.utils.data._utils.collate:collate_tensor_fn",
+    "get_state": "torch._utils:_get_obj_state",
+    "set_state": "torch._utils:_set_obj_state",
+    "has_context": "torch._C:_cuda_hasPrimaryContext",
+    "leaves": "torch.utils._pytree:tree_leaves",
+    "open_archive": "torch.serialization:_open_zipfile_writer_buffer",
+    "save": "torch.serialization:_save",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _NAMES:
+        raise AttributeError(name)
+    try:
+        return globals().setdefault(name, pkgutil.resolve_name(_NAMES[name]))
+    except (AttributeError, ImportError):
+        raise missing(_NAMES[name].replace(":", ".")) from None
+
+
+def require(*names: str) -> None:
+    """Raises `RuntimeError` now, so that a job does not fail halfway."""
+    for name in names:
+        __getattr__(name)
+
+
+def missing(name: str) -> RuntimeError:
+    return RuntimeError(f"this needs {name}, which PyTorch {torch.__version__} lacks; upgrade pinpool")
+
+
+def untyped(storage: Any) -> Any:
+    """The public way to unwrap a `TypedStorage` gives a warning."""
+    return storage._untyped_storage if hasattr(storage, "_untyped_storage") else storage.untyped()
