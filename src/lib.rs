@@ -35,6 +35,8 @@ pub use base::{
     sizes::{GIB, KIB, MIB},
     stats::{ClassRow, ClassStats, Stats},
 };
+#[doc(hidden)]
+pub use cuda::driver::Mirror;
 pub use cuda::{
     driver::{MemoryKind, PointerInfo, context, pointer_info},
     flight::{Buffer, CopyRange, InFlight, Loan, Pitched, WorkResult},

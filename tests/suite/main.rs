@@ -28,6 +28,7 @@ mod futures;
 mod graphs;
 mod limits;
 mod loader;
+mod mirror;
 mod model;
 mod operating;
 mod order;
@@ -95,6 +96,7 @@ fn main() -> std::process::ExitCode {
         crowding::tests,
         environment::tests,
         accounting::tests,
+        mirror::tests,
         model::tests,
         staging::tests,
         soak::tests,

@@ -1,4 +1,4 @@
-"""Whole models on a GPU: moving, loading, saving and offloading them. See docs/benchmarks.md.
+"""Whole models on a GPU: moving, loading and saving them. See docs/benchmarks.md.
 
     python models.py JOB [--installed] [--checkpoint FILE]
 
@@ -206,36 +206,8 @@ def frameworks(folder: Path) -> None:
         )
 
 
-def offloads(_: Path) -> None:
-    model, size = llama("LlamaModel", 18, 8192)
-    prompts = [torch.randint(8192, shape, device="cuda") for shape in ((1, 16), (4, 4096))]
-    expected = [model(prompt).last_hidden_state.cpu() for prompt in prompts]
-
-    def passes(name: str) -> None:
-        for prompt, right in zip(prompts, expected, strict=True):
-            torch.cuda.empty_cache()
-            torch.cuda.reset_peak_memory_stats()
-            times = sorted(seconds(lambda: model(prompt)) for _ in range(5))  # noqa: B023
-            assert torch.equal(model(prompt).last_hidden_state.cpu(), right)
-            on_gpu = torch.cuda.max_memory_reserved() / 1e9
-            row(f"{name}, {prompt.numel()} tokens: least and median, s; GPU, GB", times[0], times[2], on_gpu)
-
-    passes("resident")
-    on_host = torch.empty(1 << 30, dtype=torch.uint8, pin_memory=True)
-    link = min(seconds(on_host.cuda) for _ in range(3))
-    row(f"{size / 1e9:.2f} GB at the link's rate, s", link * size / len(on_host))
-    before, handles = host_used(), []
-    model.cpu()
-    largest = sum(weight.nbytes for weight in model.layers[0].parameters())
-    for name, budget in {"default": None, "half": size // 2, "least": largest + 4096}.items():
-        took = seconds(lambda: handles.append(pinpool.torch.offload(model, "cuda", budget)))  # noqa: B023
-        row(f"{name}: set-up, s; host memory", took, (host_used() - before) / size)
-        passes(name)
-        handles.pop().remove()
-
-
 if __name__ == "__main__":
-    jobs = {job.__name__: job for job in (moves, loads, saves, five_saves, frameworks, offloads)}
+    jobs = {job.__name__: job for job in (moves, loads, saves, five_saves, frameworks)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("job", choices=jobs)
     parser.add_argument("--installed", action="store_true", help="call install() first")

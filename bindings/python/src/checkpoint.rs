@@ -10,7 +10,7 @@ use std::{
 };
 
 use pinpool::{
-    DeviceSpan, Pool, RawBlocks, Result, WorkResult, borrow_stream,
+    DeviceSpan, Pool, Result, WorkResult,
     checkpoint::{self, Dtype, Tensor},
     cudarc::driver::CudaStream,
 };
@@ -19,6 +19,7 @@ use pyo3::{exceptions::PyValueError, prelude::*};
 use crate::{
     exception,
     pool::{Block, NativePool},
+    stream_of,
 };
 
 /// How long Ctrl-C may go unanswered, and a progress bar stand still.
@@ -31,10 +32,7 @@ type Link = (Py<NativePool>, usize, usize);
 type Part = (usize, usize);
 
 fn open((pool, device, stream): &Link) -> Result<(&Pool, Arc<CudaStream>)> {
-    let (context, stream) =
-        (RawBlocks::global().context(*device)?, ptr::with_exposed_provenance_mut(*stream));
-    // SAFETY: PyTorch's streams are of the primary context, and it never destroys them.
-    Ok((&pool.get().0.pool, unsafe { borrow_stream(&context, stream) }?))
+    Ok((&pool.get().0.pool, stream_of(*device, *stream)?))
 }
 
 /// PyTorch gives an empty tensor no address, and a slice needs one.

@@ -5,13 +5,14 @@ mod checkpoint;
 mod copies;
 #[cfg(target_os = "linux")]
 mod ipc;
+mod mirror;
 mod owner;
 mod pool;
 mod settings;
 
-use std::io;
+use std::{io, ptr, sync::Arc};
 
-use pinpool::{Error, ErrorKind};
+use pinpool::{Error, ErrorKind, RawBlocks, borrow_stream, cudarc::driver::CudaStream};
 use pyo3::{
     exceptions::{PyMemoryError, PyOSError, PyRuntimeError, PyValueError},
     prelude::*,
@@ -65,6 +66,13 @@ fn exception(error: Error) -> PyErr {
     }
 }
 
+/// One of PyTorch's streams, by its handle.
+fn stream_of(device: usize, handle: usize) -> pinpool::Result<Arc<CudaStream>> {
+    let context = RawBlocks::global().context(device)?;
+    // SAFETY: PyTorch's streams are of the primary context, and it never destroys them.
+    unsafe { borrow_stream(&context, ptr::with_exposed_provenance_mut(handle)) }
+}
+
 #[pymodule]
 mod _native {
     #[cfg(target_os = "linux")]
@@ -75,6 +83,7 @@ mod _native {
         allocator::{configure_torch, torch_hooks},
         checkpoint::{Checkpoint, Occupant, Replacement, fail_at_exit, header, snapshot},
         copies::{copy_hooks, staged_bytes},
+        mirror::Mirror,
         pool::{Block, NativePool, note_use, pools},
         settings::{Settings, parse_size},
     };

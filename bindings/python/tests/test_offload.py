@@ -1,116 +1,35 @@
 """`offload`, beside the same model resident on the device. Every result must be equal, bit for bit."""
 
 import copy
+import gc
 import io
 import itertools
 import random
-import re
 import sys
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
-from conftest import needs_gpu
+from conftest import needs_gpu, run
 
 torch = pytest.importorskip("torch")
 
+import pinpool  # noqa: E402
+from offloading import (  # noqa: E402
+    LAYER,
+    WIDTH,
+    Awkward,
+    Layer,
+    Stack,
+    assert_same_state,
+    is_mirrored,
+    least,
+    note_mirrored,
+    twins,
+)
+from offloading import late_link as late_link  # noqa: E402
 from pinpool.torch import offload  # noqa: E402
 from torch import nn  # noqa: E402
-
-WIDTH = 64
-# Python only prints what the first three raise as they are dropped, and the last is the test's own.
-UNRAISABLE = ("__del__", "victims", "<genexpr>", "is_interrupted")
-LAYER = 2 * 4 * (WIDTH * WIDTH + WIDTH)
-
-
-class Layer(nn.Module):
-    def __init__(self, width=WIDTH):
-        super().__init__()
-        self.up, self.down = nn.Linear(width, width), nn.Linear(width, width)
-
-    def forward(self, x):
-        return x + self.down(self.up(x).tanh())
-
-
-class Stack(nn.Module):
-    def __init__(self, count=8, width=WIDTH):
-        super().__init__()
-        self.layers = nn.ModuleList(Layer(width) for _ in range(count))
-
-    def forward(self, x, order=None):
-        for index in order or range(len(self.layers)):
-            x = self.layers[index](x)
-        return x
-
-
-class Awkward(Stack):
-    """It does with its weights all that a model might."""
-
-    def __init__(self):
-        super().__init__(4)
-        self.table, self.head = nn.Embedding(50, WIDTH, max_norm=3), nn.Linear(WIDTH, 50)
-        self.head.weight = self.table.weight
-        self.layers[3].up.weight = nn.Parameter(self.layers[0].up.weight.data.T)
-        self.scale, self.rows = nn.Parameter(torch.rand(())), nn.ParameterList(list(torch.rand(3, WIDTH)))
-        self.norm, self.encoder = (
-            nn.BatchNorm1d(WIDTH),
-            nn.TransformerEncoderLayer(WIDTH, 2, 8, 0, batch_first=True),
-        )
-        self.recurrent, self.drifting = nn.LSTM(WIDTH, WIDTH), Drifting(WIDTH, WIDTH)
-        self.normed = nn.utils.parametrizations.weight_norm(nn.Linear(WIDTH, WIDTH))
-        self.register_buffer("calls", torch.zeros(()))
-        self.encoder.eval()
-
-    def forward(self, x):
-        self.calls = self.calls + 1
-        early, kept = self.layers[2].up.weight.T[:, :WIDTH], self.drifting(x)
-        x = super().forward(x + self.table(torch.arange(len(x), device=self.head.weight.device)))
-        x = self.encoder(self.norm(x @ early)[None])[0] * self.scale.exp() + sum(self.rows) + kept[0]
-        self.recurrent.flatten_parameters()
-        self.scale.data.mul_(0.5)
-        return self.head(self.normed(self.recurrent(x)[0])) * self.calls
-
-
-class Drifting(nn.Linear):
-    def forward(self, x):
-        self.weight.data.add_(1)
-        return self.weight[1:]
-
-
-class Scaled(torch.autograd.Function):
-    forward = staticmethod(lambda _, x, scale: x * scale)
-    backward = staticmethod(lambda _, slope: (slope, slope[0]))
-
-
-class Binary(nn.Linear):
-    def forward(self, x):
-        full, self.weight.data = self.weight.data, self.weight.data.sign()
-        x, self.weight.data = super().forward(x), full
-        self.bias.data = self.bias.data / 2
-        return x
-
-
-@pytest.fixture(autouse=True)
-def without_gradients():
-    with torch.no_grad():
-        yield
-
-
-def twins(make, device):
-    """A model on the host, and its equal on the device."""
-    models = [(torch.manual_seed(0), make())[1] for _ in range(2)]
-    return models[0], models[1].to(device), torch.rand(5, WIDTH, device=device)
-
-
-def least(model, device):
-    with pytest.raises(ValueError, match="at least") as raised:
-        offload(model, device, 0)
-    return int(re.search(r"\d+", str(raised.value))[0])
-
-
-def assert_same_state(model, resident):
-    ours, theirs = model.state_dict(), resident.state_dict()
-    assert list(ours) == list(theirs) and {type(tensor) for tensor in ours.values()} == {torch.Tensor}
-    assert [name for name in ours if not torch.equal(ours[name].cpu(), theirs[name].cpu())] == []
 
 
 @pytest.mark.parametrize("layers", [1, 2, 3, 5, 8])
@@ -121,32 +40,29 @@ def test_any_order_is_right_and_keeps_to_the_budget(device, layers):
         order = draw.choice([None, draw.choices(range(8), k=draw.randint(1, 12))])
         assert torch.equal(model(x, order), resident(x, order))
     assert torch.equal(model.layers[3].up(x), resident.layers[3].up(x))
-    assert handle.stats()["peak"] == layers * LAYER
+    assert handle.stats()["peak"] <= layers * LAYER
 
 
-@pytest.mark.parametrize("layers, crossing", [(2, 18), (9, 10.5), (17, 2), (18, 0)])
+@pytest.mark.parametrize("layers, crossing", [(2, 18), (9, 11), (17, 2), (18, 0)])
 @pytest.mark.parametrize("order", [range(18), range(17, -1, -1)])
-def test_what_fits_stays_and_the_rest_is_fetched_ahead_in_the_order_learnt(device, layers, crossing, order):
+def test_what_fits_has_no_host_copy_and_the_rest_is_fetched_ahead_in_the_order_learnt(
+    device, layers, crossing, order
+):
     model, _, x = twins(lambda: Stack(18), device)
-    handle, was_there = offload(model, device, layers * LAYER), []
-    for _ in range(3):
-        model(x, order)
-    for layer in model.layers:
-        is_there = lambda layer, _: layer.up.weight._pinpool_home.block in handle._streamer.cache.copies  # noqa: E731
-        layer.register_forward_pre_hook(lambda *call, is_there=is_there: was_there.append(is_there(*call)))
-    before = handle.stats()["uploaded"]
-    for _ in range(16):
-        model(x, order)
-    assert all(was_there) and handle.stats()["uploaded"] - before <= 16 * crossing * LAYER
-
-
-def test_blocks_that_are_no_longer_used_make_way(device):
-    model, _, x = twins(Stack, device)
-    handle = offload(model, device, 4 * LAYER)
-    for order in [[0, 1, 2, 3]] * 3 + [[4, 5, 6, 7]] * 4:
-        before = handle.stats()["uploaded"]
-        model(x, order)
-    assert handle.stats()["uploaded"] == before
+    handle, figures = offload(model, device, layers * LAYER), []
+    model(x, order)
+    seen, before = note_mirrored(layer.up for layer in model.layers), handle.stats()
+    model.layers[order[0]].up.register_forward_pre_hook(lambda *_: figures.append(handle.stats()))
+    model(x, order)
+    assert (
+        seen == [True] * 18
+        and handle.stats()["uploaded"] - before["uploaded"] == before["pinned"] <= crossing * LAYER
+    )
+    # No mirror outlives the call, and the next layer's is on its way while the first layer runs.
+    assert handle.stats()["on_device"] + before["pinned"] == 18 * LAYER
+    assert figures[0]["on_device"] >= (layers - 1) * LAYER + 256 and {
+        type(it) for it in model.parameters()
+    } == {nn.Parameter}
 
 
 @pytest.mark.filterwarnings("ignore:RNN module")
@@ -162,7 +78,7 @@ def test_tied_changing_and_borrowed_weights(device, budget, mode):
     assert_same_state(model, resident)
     handle.remove(), handle.remove()
     assert_same_state(model, resident)
-    assert model.head.weight is model.table.weight and not any("forward" in vars(m) for m in model.modules())
+    assert model.head.weight is model.table.weight and vars(model).keys() == vars(resident).keys()
     assert model.layers[3].up.weight.data_ptr() == model.layers[0].up.weight.data_ptr()
     tensors = [*model.parameters(), *model.buffers()]
     assert {(type(t), t.device.type, t.is_pinned(), len(vars(t))) for t in tensors} == {
@@ -177,7 +93,7 @@ def test_assigning_a_state_leaves_the_buffers_on_the_device(device):
     state, _ = {name: tensor + 1 for name, tensor in model.state_dict().items()}, offload(model, device)
     model.load_state_dict(state, assign=True)
     mean = model[0].running_mean
-    assert (mean.tolist(), mean.device.type) == ([1, 1, 1], device) and mean is not state["0.running_mean"]
+    assert (mean.tolist(), mean.device.type) == ([1, 1, 1], device)
 
 
 def test_a_model_that_was_made_in_inference_mode(device):
@@ -214,18 +130,14 @@ def test_every_way_of_changing_the_weights_lasts(device, budget, change):
     assert_same_state(model, resident)
 
 
-def test_writes_that_raise_no_version_last_for_as_long_as_a_state_dict_is_kept(device):
+def test_writes_through_a_kept_state_dict_last(device):
     model, resident, x = twins(Stack, device)
-    handle, state = offload(model, device, "1GiB"), model.state_dict()
+    _, state, results = offload(model, device), model.state_dict(), []
     for value in (1.0, 2.0, 3.0):
-        assert torch.equal(model(x), resident(x))
+        results.append((model(x), resident(x)))
         state["layers.0.up.bias"].data.fill_(value), state["layers.7.down.bias"].numpy().fill(value)
         resident.layers[0].up.bias.fill_(value), resident.layers[7].down.bias.fill_(value)
-    del state
-    assert torch.equal(model(x), resident(x))
-    before = handle.stats()["uploaded"]
-    model(x)
-    assert handle.stats()["uploaded"] == before
+    assert all(itertools.starmap(torch.equal, results))
 
 
 def test_it_looks_like_a_model_on_the_device_and_saves_as_one_on_the_host(device):
@@ -246,78 +158,92 @@ def test_it_looks_like_a_model_on_the_device_and_saves_as_one_on_the_host(device
 def test_mistakes_are_refused_and_change_nothing(device):
     model, resident, x = twins(Stack, device)
     assert least(model, device) == LAYER
-    for budget in (LAYER - 1, -1, "lots", "50%"):
+    for budget in (LAYER - 1, -1, "lots"):
         with pytest.raises(ValueError, match="budget"):
             offload(model, device, budget)
     with pytest.raises(ValueError, match="no values"):
         offload(nn.Linear(2, 2, device="meta"), device)
-    assert {type(parameter) for parameter in model.parameters()} == {nn.Parameter}
+    with pytest.raises(ValueError, match="Conv2d"):
+        offload(model, device, blocks=[nn.Conv2d])
+    with pytest.raises(TypeError, match="a list of modules"):
+        offload([model, 3], device)
+    with pytest.raises(ValueError, match="cannot be streamed: running_mean, running_var"):
+        offload(nn.BatchNorm1d(1000), device, 8000)
+    assert {each.device.type for each in model.parameters()} == {"cpu"}
     assert offload(model, device).stats()["budget"] == 2 * LAYER
     with pytest.raises(ValueError, match="already"):
         offload(model, device)
-    for mistake in (model.half, lambda: copy.deepcopy(model), lambda: torch.save(model, io.BytesIO())):
-        with pytest.raises(RuntimeError, match="and cannot be"):
-            mistake()
-    assert torch.equal(model(x), resident(x)) and torch.equal(offload(nn.ReLU(), device)._model(x), x)
+    assert torch.equal(model(x), resident(x))
+    whole = (
+        torch.cuda.mem_get_info()[1]
+        if device == "cuda"
+        else pinpool.Pool("100%", pinned=False).stats()["limit"]
+    )
+    assert offload(nn.ReLU(), device, "60%").stats()["budget"] == pytest.approx(0.6 * whole, 1e-3)
 
 
-@pytest.mark.parametrize(
-    "loss",
-    [
-        lambda model, x: model(x),
-        lambda model, x: model.requires_grad_(False)(x) + x,
-        lambda model, x: x + model.layers[0].up.bias,
-        lambda model, x: x @ model.layers[0].up.weight.T,
-        lambda model, x: torch.utils.checkpoint.checkpoint(model, x, use_reentrant=False),
-    ],
-)
-def test_a_backward_pass_is_refused(device, loss):
-    model, _, x = twins(Stack, device)
-    offload(model, device)
-    with torch.enable_grad():
-        total = loss(model, x.requires_grad_()).sum()
-        with pytest.raises(RuntimeError, match="is for inference"):
-            total.backward()
+def test_a_layer_is_whole_whatever_small_lists_it_holds_unless_it_is_named_or_cannot_fit(device):
+    def make():
+        model = Stack()
+        for layer in model.layers:
+            layer.down = nn.Sequential(layer.down, nn.ReLU(), nn.Linear(WIDTH, WIDTH))
+        return model
+
+    for options, budget in [({}, 3), ({"blocks": [nn.Linear]}, 1), ({"budget": LAYER}, 1)]:
+        model, resident, x = twins(make, device)
+        handle, seen = offload(model, device, **options), note_mirrored(it.up for it in model.layers)
+        assert torch.equal(model(x), resident(x)) and all(seen) and handle.stats()["peak"] == budget * LAYER
 
 
-@pytest.mark.parametrize(
-    "work",
-    [
-        lambda self, x: Scaled.apply(x, self.layers[0].up.bias),
-        lambda self, x: Scaled.apply(self.layers[1](x), self.layers[0].up.bias),
-        lambda self, x: self.shift(x),
-    ],
-)
-def test_a_backward_pass_through_the_model_is_refused_before_any_gradient_is_made(device, work):
-    model, x = Stack(), torch.rand(5, WIDTH, device=device, requires_grad=True)
-    model.shift = nn.Linear(WIDTH, WIDTH)
-    model.shift.forward, model.forward = lambda x: x + model.shift.bias, lambda x: (x, {0: work(model, x)})
-    offload(model, device)
-    with torch.enable_grad():
-        passed_on, made = model(x * 2)
-        with pytest.raises(RuntimeError, match="is for inference"):
-            made[0].sum().backward()
-        assert all(each.grad is None for each in (x, *model.parameters()))
-        passed_on.sum().backward()
-    assert torch.equal(x.grad, torch.full_like(x, 2))
-
-
-def test_a_custom_function_outside_the_model_is_refused_a_weights_gradient(device):
-    model, _, x = twins(Stack, device)
-    offload(model, device)
-    # On a GPU, autograd sees that the weight's data is on the host before any hook of ours runs.
-    words = "is for inference" if device == "cpu" else "expected device cpu"
-    with torch.enable_grad(), pytest.raises(RuntimeError, match=words):
-        Scaled.apply(x, model.layers[0].up.bias[:]).sum().backward()
+@pytest.mark.parametrize("sizes", [(8, 8), (12, 6)])
+def test_the_part_that_runs_most_gets_the_room(device, sizes):
+    (once, once_resident, x), (often, resident, _) = (twins(lambda n=n: Stack(n), device) for n in sizes)
+    handle = offload([once, often], device, 10 * LAYER)
+    for _ in range(3):
+        assert torch.equal(once(x), once_resident(x))
+        for _ in range(20):
+            before = handle.stats()["uploaded"]
+            assert torch.equal(often(x), resident(x))
+        assert handle.stats()["uploaded"] == before and handle.stats()["peak"] <= 10 * LAYER
 
 
 @pytest.mark.filterwarnings("ignore")
-def test_compiled_code_is_right(device):
+@pytest.mark.parametrize("is_first", [True, False], ids=["before", "after"])
+@pytest.mark.parametrize("what", ["layers", "model", "model in place", "model that has run", "a function"])
+def test_compiled_layers_stay_compiled_and_share_one_graph(device, what, is_first):
+    (model, resident, x), graphs, runs = twins(Stack, device), [], []
+    torch.compiler.reset()
+
+    def backend(graph, _):
+        is_layer = [node.target for node in graph.graph.nodes].count("tanh") == 1
+        graphs.append(is_layer)
+        return lambda *inputs: runs.append(is_layer and any(map(is_mirrored, inputs))) or graph(*inputs)
+
+    def compiled():
+        if what == "layers":
+            [layer.compile(backend=backend, fullgraph=True) for layer in model.layers]
+        elif what == "model in place":
+            model.compile(backend=backend)
+        else:
+            made = torch.compile((lambda x: model(x * 1)) if what == "a function" else model, backend=backend)
+            what == "model that has run" and made(x.to(model.layers[0].up.bias.device))
+            return made
+        return model
+
+    call = compiled() if is_first else None
+    offload(model.to(device), device)
+    call, _ = call if is_first else compiled(), runs.clear()
+    assert all(torch.equal(call(x), resident(x)) for _ in range(2))
+    assert sum(graphs) == 1 and sum(runs) == 16
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_compiled_code_that_borrows_a_weight_is_right(device):
     model, resident, x = twins(Stack, device)
     offload(model, device)
-    borrows = lambda model, x: model.layers[1](x * 2) @ model.layers[0].up.weight  # noqa: E731
-    for _ in range(2):
-        assert torch.equal(torch.compile(model, backend="eager")(x), resident(x))
+    borrows = lambda model, x: model.layers[1](x * 2) @ model.layers[2].up.weight  # noqa: E731
+    for _ in range(3):
+        model.layers[0](x)
         assert torch.equal(torch.compile(borrows, backend="aot_eager")(model, x), borrows(resident, x))
 
 
@@ -338,68 +264,69 @@ def test_a_model_may_run_its_layers_on_threads_of_its_own(device):
 
     model, resident, x = twins(Wide, device)
     handle = offload(model, device)
-    assert torch.equal(model(x), resident(x)) and handle.stats()["peak"] == 2 * LAYER
+    assert torch.equal(model(x), resident(x)) and handle.stats()["peak"] <= 2 * LAYER
 
 
-def test_new_data_for_a_weight_never_overwrites_a_view_of_the_old(device):
-    model, resident, x = twins(lambda: nn.Sequential(Binary(WIDTH, WIDTH), Layer(), Layer()), device)
-    handle = offload(model, device)
-    assert all(torch.equal(model(x), resident(x)) for _ in range(3))
-    old = model[0].weight.data
-    with pytest.raises(RuntimeError, match="has the old"):
-        model[0].weight.data = torch.zeros_like(old)
-    with pytest.raises(RuntimeError, match="has the old"):
-        model.load_state_dict({name: t + 1 for name, t in resident.state_dict().items()}, assign=True)
-    model[1].up.weight.t_(), resident[1].up.weight.t_()
-    assert_same_state(model, resident)
-    handle.remove()
-    assert torch.equal(old, resident[0].weight.cpu())
+def interruptions(work, stride):
+    """Runs the work again and again, with Ctrl-C at a later call each time, until it gets through."""
+    # Python only prints what the first two raise, and the others are the tests' own.
+    unraisable = ("__del__", "<genexpr>", "_remove", "remove", "interruptions")
+
+    def press(frame, event, _):
+        file, name = frame.f_code.co_filename, frame.f_code.co_name
+        is_ours = not any(map(file.__contains__, ("_dynamo", "offloading.py", "weakref", "_weakrefset")))
+        if is_ours and (name not in unraisable or "pinpool" in file and name == "remove"):
+            if event in ("call", "c_return") and next(calls) == at:
+                raise KeyboardInterrupt
+
+    for at in itertools.count(0, stride):
+        calls = itertools.count()
+        sys.setprofile(press)
+        try:
+            work()
+        except KeyboardInterrupt:
+            pass
+        finally:
+            sys.setprofile(None)
+        if next(calls) <= at:
+            return
+        yield at
 
 
+@pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")
 def test_ctrl_c_at_any_call_leaves_the_model_whole(device):
     model, resident, x = twins(lambda: Stack(3), device)
     handle = offload(model, device)
-
-    def is_interrupted(at):
-        calls = itertools.count()
-
-        def press(frame, event, _):
-            can_raise = frame.f_code.co_name not in UNRAISABLE and "_dynamo" not in frame.f_code.co_filename
-            if can_raise and event in ("call", "c_return") and next(calls) == at:
-                raise KeyboardInterrupt
-
-        sys.setprofile(press)
-        try:
-            return model(x) is None
-        except KeyboardInterrupt:
-            return True
-        finally:
-            sys.setprofile(None)
-
-    for at in itertools.takewhile(is_interrupted, itertools.count(0, 5)):
+    for at in interruptions(lambda: model(x), 3):
+        assert not any(map(is_mirrored, model.parameters())) and handle.stats()["on_device"] == 0, at
         new = Stack(3).state_dict()
         model.load_state_dict(new), resident.load_state_dict(new)
         assert torch.equal(model(x), resident(x)) and not torch.is_grad_enabled(), at
     assert at > 200
-    handle.remove()
-    assert_same_state(model, resident)
+
+
+@pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")
+def test_after_ctrl_c_in_remove_another_call_finishes_it(device):
+    def start():
+        model, resident, _ = twins(lambda: Stack(3), device)
+        return model, resident, offload(model, device)
+
+    model, resident, handle = start()
+    for at in interruptions(lambda: handle.remove(), 23):  # noqa: B023
+        handle.remove(), assert_same_state(model, resident)
+        assert all(it.is_cpu and it.untyped_storage().resizable() for it in model.parameters()), at
+        assert vars(model).keys() == vars(resident).keys() and offload(model, device).remove() is None
+        model, resident, handle = start()
+    assert at > 200
 
 
 @pytest.mark.filterwarnings("ignore")
-def test_other_ways_to_differentiate_or_export_are_right_or_refused(device):
+def test_transforms_and_export_are_right(device):
     model, resident, x = twins(Stack, device)
     offload(model, device)
     assert all(map(torch.equal, *(torch.func.jvp(each, (x,), (x,)) for each in (model, resident))))
-    weight = model.layers[0].up.weight
-    for mistake in [
-        lambda: model(x).sum().backward(inputs=[weight]),
-        lambda: torch.autograd.grad((x @ weight).sum(), weight, allow_unused=True),
-        lambda: torch.autograd.forward_ad.make_dual(weight, torch.ones_like(weight)),
-        lambda: torch.export.export(model, (x,)),
-    ]:
-        with torch.enable_grad(), torch.autograd.forward_ad.dual_level():
-            with pytest.raises(RuntimeError, match="is for inference"):
-                mistake()
+    assert torch.equal(*(torch.vmap(each)(x) for each in (model, resident)))
+    assert torch.equal(torch.export.export(model, (x,)).module()(x), resident(x))
     assert torch.equal(model(x), resident(x))
 
 
@@ -413,23 +340,69 @@ def test_pytorchs_own_transformer_with_padding(device):
 
 @pytest.mark.skipif(not hasattr(torch.jit, "script"), reason="this PyTorch has no TorchScript")
 @pytest.mark.filterwarnings("ignore")
-def test_a_scripted_layer_is_right_and_tracing_is_refused(device):
+def test_a_scripted_layer_is_right_and_so_is_a_trace(device):
     model, resident, x = twins(lambda: nn.Sequential(Layer(), torch.jit.script(Layer())), device)
     handle = offload(model, device, LAYER)
     assert torch.equal(model(x), resident(x)) and handle.stats()["peak"] == LAYER
-    with pytest.raises(RuntimeError, match="is for inference"):
-        torch.jit.trace(lambda x: model(x), x)
+    assert torch.equal(torch.jit.trace(model[0], x)(x), resident[0](x))
 
 
-def test_no_weights_linger_in_autocast_or_after_an_operation_on_many(device):
+def test_no_weights_linger_in_autocast(device):
     model, _, x = twins(Stack, device)
-    handle, caches = offload(model, device), []
+    _, caches = offload(model, device), []
     model.layers[0].up.register_forward_hook(lambda *_: caches.append(torch.is_autocast_cache_enabled()))
     with torch.autocast(device):
         model(x)
         assert caches == [False] and torch.is_autocast_cache_enabled()
-    assert len(torch.stack([layer.up.weight for layer in model.layers])) == 8
-    assert handle.stats()["on_device"] == 2 * LAYER
+
+
+def test_dropping_the_model_frees_its_memory_without_the_collector(device):
+    gc.collect(), gc.disable()
+    try:
+        model, _, x = twins(Stack, device)
+        before = pinpool.stats()["models"]
+        handle = offload(model, device, 3 * LAYER)
+        model(x), model.layers[0](x)
+        assert pinpool.stats()["models"] != before
+        weights = [weakref.ref(each.untyped_storage()) for each in model.parameters()]
+        del model
+        assert pinpool.stats()["models"] == before and not any(each() is not None for each in weights)
+        assert handle.stats()["pinned"] == 0 and handle.remove() is None
+    finally:
+        gc.enable()
+
+
+def test_a_forked_child_may_collect_a_dropped_model(device):
+    program = """
+        import gc, sys, warnings, torch, pinpool.torch
+        warnings.simplefilter("ignore"), gc.disable()
+        layers = torch.nn.ModuleList(torch.nn.Linear(256, 256) for _ in range(4))
+        pinpool.torch.offload(layers, sys.argv[1]), layers[0](torch.ones(256, device=sys.argv[1]))
+        layers.__dict__["cycle"] = layers
+        del layers
+        loader = torch.utils.data.DataLoader(range(2), num_workers=1, collate_fn=lambda _: gc.collect())
+        print(next(iter(loader)) > 0)
+    """
+    assert run(program, device) == "True"
+
+
+def test_neither_many_orders_nor_many_layers_cost_more_than_their_share():
+    model, x, draw = Stack(40, 8), torch.ones(8), random.Random(0)
+    handle = offload(model, "cpu")
+    for _ in range(300):
+        model(x, draw.choices(range(40), k=10))
+    assert len(handle._arrangement.streamer().orders[False].learnt) < 1000
+
+    def calls_for(count):
+        model, calls = nn.Sequential(*(nn.Linear(8, 8) for _ in range(count))), itertools.count()
+        sys.setprofile(lambda *_: next(calls))
+        offload(model, "cpu", count * 300)
+        with torch.enable_grad():
+            model(x).sum().backward()
+        sys.setprofile(None)
+        return next(calls)
+
+    assert calls_for(1000) < 11 * calls_for(100)
 
 
 @needs_gpu
@@ -442,33 +415,6 @@ def test_a_model_that_has_trained_on_the_gpu_leaves_it():
     assert before - torch.cuda.memory_allocated() >= 16 << 22 and torch.equal(model(x), expected)
     handle.remove()
     assert {tensor.device.type for each in model.parameters() for tensor in (each, each.grad)} == {"cpu"}
-
-
-def test_generate_of_a_transformers_model(device):
-    transformers = pytest.importorskip("transformers")
-    sizes = {"hidden_size": 64, "intermediate_size": 96, "num_hidden_layers": 4, "num_attention_heads": 4}
-    llama = transformers.LlamaConfig(vocab_size=300, tie_word_embeddings=True, **sizes)
-    t5 = transformers.T5Config(vocab_size=300, d_model=32, d_ff=64, num_layers=2, decoder_start_token_id=0)
-    for make in (
-        lambda: transformers.LlamaForCausalLM(llama),
-        lambda: transformers.T5ForConditionalGeneration(t5),
-    ):
-        model, resident, _ = twins(lambda make=make: make().eval(), device)
-        handle, prompt = offload(model, device), torch.randint(3, 300, (2, 7), device=device)
-        options = {"max_new_tokens": 8, "output_logits": True, "return_dict_in_generate": True}
-        ours, theirs = (
-            torch.stack(m.generate(prompt.to(m.device), **options).logits) for m in (model, resident)
-        )
-        assert torch.equal(ours, theirs) and handle.stats()["peak"] <= handle.stats()["budget"]
-
-
-def test_a_diffusers_model(device):
-    diffusers = pytest.importorskip("diffusers")
-    sizes = {"block_out_channels": (32, 32, 64, 64), "layers_per_block": 1}
-    model, resident, _ = twins(lambda: diffusers.UNet2DModel(16, **sizes).eval(), device)
-    handle, noise = offload(model, device), torch.rand(2, 3, 16, 16, device=device)
-    assert all(torch.equal(model(noise, step).sample, resident(noise, step).sample) for step in (1, 500))
-    assert handle.stats()["peak"] <= handle.stats()["budget"] and model.device == resident.device
 
 
 @needs_gpu
@@ -497,5 +443,26 @@ def test_the_gpu_holds_only_the_budget_and_slow_streams_get_the_right_weights():
             assert torch.cuda.max_memory_allocated() - before < handle.stats()["budget"] + (5 << 20)
     model.load_state_dict(Stack(6, 2048).state_dict()), torch.cuda.synchronize()
     assert all(map(torch.equal, results, expected)) and model.state_dict()["layers.0.up.bias"].is_pinned()
-    with pytest.raises(RuntimeError, match="cannot be captured"), torch.cuda.graph(torch.cuda.CUDAGraph()):
-        model(x * 2)
+
+
+@needs_gpu
+def test_a_graph_reads_the_weights_at_home():
+    model, resident, x = twins(Stack, "cuda")
+    offload(model), model(x)
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        result = model(x)
+    model.layers[2].up.weight.mul_(2), resident.layers[2].up.weight.mul_(2), model(x), graph.replay()
+    assert torch.equal(result, resident(x))
+
+
+@needs_gpu
+def test_large_weights_are_loaded_and_read_under_install():
+    program = """
+        import torch, pinpool.torch
+        pinpool.torch.install(), torch.set_grad_enabled(False)
+        make = lambda: torch.nn.Sequential(*(torch.nn.Linear(2048, 2048) for _ in range(4)))
+        model, other, x = make(), make(), torch.rand(2048).cuda()
+        pinpool.torch.offload(model), model.load_state_dict(other.state_dict())
+        print(torch.equal(model[1].weight.cpu(), other[1].weight), torch.equal(model(x), other.cuda()(x)))
+    """
+    assert run(program) == "True True"

@@ -32,7 +32,12 @@ PROGRAM = """
 
 @pytest.mark.parametrize(
     "name, complaining",
-    [("_BaseDataLoaderIter", "loader install"), ("collate_tensor_fn", "loader install"), ("_save", "save")],
+    [
+        ("_BaseDataLoaderIter", "loader install"),
+        ("collate_tensor_fn", "loader install"),
+        ("_save", "save"),
+        ("_storage_Use_Count", "offload"),
+    ],
 )
 def test_only_the_job_that_needs_a_missing_name_says_so(tmp_path, name, complaining):
     assert run(PROGRAM, name, cwd=tmp_path).split() == complaining.split()

@@ -1,13 +1,15 @@
 //! The copy kernel: loading it, and launching it on a table of moves.
 
-use std::{ffi::c_void, ptr, sync::OnceLock};
+use std::ffi::c_void;
 
 use bytemuck::{Pod, Zeroable};
 use cudarc::driver::CudaContext;
 
-use super::{Scope, StreamRef, api::*, copy::Direction, sys::*};
-
-const PTX: &str = concat!(include_str!("copy_ranges.ptx"), "\0");
+use super::{
+    Fault, Scope, StreamRef,
+    code::{Code, Function},
+    copy::Direction,
+};
 
 /// Where the moves of one launch lead.
 #[derive(Clone, Copy, PartialEq)]
@@ -58,7 +60,7 @@ impl Move {
 /// The kernel, as loaded into one context.
 #[derive(Clone, Copy)]
 pub(crate) struct CopyKernel {
-    function: usize,
+    function: Function,
     context: usize,
 }
 
@@ -66,14 +68,9 @@ impl CopyKernel {
     /// The first call for a context waits for all work on its GPU, so pools make that call when they
     /// are built. It fails on a driver before 12.0, which cannot keep a kernel apart from contexts.
     pub(crate) fn load(context: &CudaContext) -> Result<CopyKernel, Fault> {
-        static KERNEL: OnceLock<usize> = OnceLock::new();
-        let _scope = Scope::relaxed(context)?;
-        let kernel = KERNEL.get().map_or_else(compile, |&kernel| Ok(kernel))?;
-        let kernel = *KERNEL.get_or_init(|| kernel);
-        let mut function = ptr::null_mut();
-        // SAFETY: the kernel's library is never unloaded, and `function` outlives the call.
-        unsafe { cuKernelGetFunction(&mut function, ptr::with_exposed_provenance_mut(kernel))? };
-        Ok(CopyKernel { function: function.expose_provenance(), context: context.cu_ctx().addr() })
+        static CODE: Code =
+            Code::new(concat!(include_str!("copy_ranges.ptx"), "\0"), c"copy_ranges");
+        Ok(CopyKernel { function: CODE.load(context)?, context: context.cu_ctx().addr() })
     }
 
     /// The same kernel for `context`. That takes no driver call if it is this one's own.
@@ -98,35 +95,7 @@ impl CopyKernel {
         let (blocks, threads) = reach.shape();
         let mut arguments: [*mut c_void; 3] =
             [(&raw mut table).cast(), (&raw mut count).cast(), (&raw mut to_host).cast()];
-        let (arguments, stream) = (arguments.as_mut_ptr(), stream.handle);
-        // SAFETY: these are the kernel's three parameters, which the driver copies before it returns.
-        // The caller keeps the memory that they lead to.
-        unsafe {
-            cuLaunchKernel(
-                ptr::with_exposed_provenance_mut(self.function),
-                blocks,
-                1,
-                1,
-                threads,
-                1,
-                1,
-                0,
-                stream,
-                arguments,
-                ptr::null_mut(),
-            )
-        }
+        // SAFETY: these are the kernel's three parameters, and the caller keeps the memory that they lead to.
+        unsafe { self.function.launch(blocks, threads, &mut arguments, stream) }
     }
-}
-
-/// Has the driver compile the PTX, once for the process. It keeps the result on disk for the next.
-fn compile() -> Result<usize, Fault> {
-    let (mut library, mut kernel, none) = (ptr::null_mut(), ptr::null_mut(), ptr::null_mut());
-    // SAFETY: the code and the name are static C strings, there are no options, and both outputs
-    // outlive the calls.
-    unsafe {
-        cuLibraryLoadData(&mut library, PTX.as_ptr().cast(), none, none, 0, none, none, 0)?;
-        cuLibraryGetKernel(&mut kernel, library, c"copy_ranges".as_ptr())?;
-    }
-    Ok(kernel.expose_provenance())
 }

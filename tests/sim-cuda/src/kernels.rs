@@ -2,6 +2,7 @@
 
 use std::{
     ffi::{CStr, c_char},
+    hash::{BuildHasher, BuildHasherDefault, DefaultHasher},
     ptr,
     sync::Arc,
 };
@@ -14,7 +15,7 @@ use crate::{
 const NOT_FOUND: u32 = 500;
 /// A kernel's handle is its index here, plus this. Modules and libraries all have this handle.
 const FIRST: usize = 0x5CA1E;
-const KERNELS: [&CStr; 3] = [c"scale_add", c"copy_ranges", c"decode"];
+const KERNELS: [&CStr; 4] = [c"scale_add", c"copy_ranges", c"decode", c"mirror"];
 
 fn find(out: Out<usize>, name: *const c_char) -> Result {
     // SAFETY: the driver's contract is a C string.
@@ -128,6 +129,26 @@ fn decode(sim: &mut Sim, launch: Launch) -> Result {
     Ok(())
 }
 
+fn mirror(sim: &mut Sim, launch: Launch) -> Result {
+    const TILE: usize = 64 << 10;
+    let [copy, original, digests, bytes] =
+        [0, 1, 2, 3].map(|index| launch.argument::<usize>(index));
+    let tiles = launch.blocks;
+    launch.run(sim, move |memory| {
+        (0..tiles).try_for_each(|tile| {
+            let (start, kept) = (tile * TILE, digests + 8 * tile);
+            let words = memory.read::<u128>(copy + start, TILE.min(bytes - start) / 16)?;
+            let digest = BuildHasherDefault::<DefaultHasher>::new().hash_one(&words);
+            match original {
+                0 => memory.update(kept, 1, |kept| kept[0] = digest),
+                _ if memory.read::<u64>(kept, 1)? == [digest] => Ok(()),
+                _ => memory.update(original + start, words.len(), |to| to.copy_from_slice(&words)),
+            }
+        })
+    });
+    Ok(())
+}
+
 export! {
     fn cuModuleLoadData(sim, out: Out<usize>, image: usize) { put(out, FIRST) }
     fn cuModuleUnload(sim, module: usize) { Ok(()) }
@@ -153,7 +174,7 @@ export! {
         let stream = sim.stream_for_work(stream)?;
         let (blocks, threads) = (grid_x as usize, block_x as usize);
         let launch = Launch { stream, device: sim.streams.device(stream), blocks, threads, arguments };
-        let kernels = [scale_add, copy_ranges, decode];
+        let kernels = [scale_add, copy_ranges, decode, mirror];
         kernels.get(function.wrapping_sub(FIRST)).ok_or(INVALID_HANDLE)?(&mut sim, launch)
     }
 }

@@ -1,160 +1,259 @@
-"""Running work with the blocks that it needs, and keeping what it writes to them."""
+"""Having each layer's weights mirrored for its call, and starting on the next ones in time.
 
-import contextlib
+Nothing here is needed for a right result. A layer that gets no mirror reads its weights at home.
+"""
+
 import dataclasses
+import operator
+import os
+import sys
 import threading
-from collections.abc import Callable
-from typing import Any, NamedTuple, NoReturn, TypeVar
+import weakref
+from collections.abc import Callable, Hashable
+from typing import Any
 
-import torch
+from .._pytorch import private
+from .._pytorch.private.storages import plainly
+from .homes import Bundle
+from .link import Link, Mirror
+from .order import Order
+from .watch import Tripwire, when_unused
 
-from .._pytorch import devices
-from .._pytorch.layouts import Layout
-from .blocks import Block, Extent, Need, plainly, set_data, within
-from .cache import Cache
-
-T = TypeVar("T")
-
-
-def refuse(what: str) -> NoReturn:
-    raise RuntimeError(
-        f"an offloaded model is for inference, and cannot {what}; call its handle's remove() first"
-    )
+# A thread stops waiting for its turn if the model has made no step for this many seconds.
+_STALLED = 1.0
 
 
-def refuse_backward(_: object) -> NoReturn:
-    refuse("have a backward pass")
+@dataclasses.dataclass(eq=False)
+class Stage:
+    """What a layer needs. `key` stands for its module, and `number` is its position in the model."""
+
+    key: Hashable
+    number: int
+    bundles: list[Bundle]
+    is_expert: bool
 
 
-class Home(NamedTuple):
-    """Where a weight, or a view of one, belongs."""
+@dataclasses.dataclass(eq=False)
+class Visit:
+    """A call that is under way, or the part of a backward pass that belongs to one."""
 
-    streamer: "Streamer"
-    block: Block
-    extent: Extent
-    place: Layout
-
-    def on_host(self) -> torch.Tensor:
-        return plainly(lambda: within(self.place, self.extent.memory))
-
-    def on_device(self) -> torch.Tensor:
-        storage = self.streamer.cache.copies[self.block].memory.untyped_storage()
-        return plainly(lambda: self.place.over(storage, self.extent.offset))
-
-
-class Loan(NamedTuple):
-    """A tensor on the device that the program has for a while."""
-
-    tensor: torch.Tensor
-    version: int
-    # What the tensor was at the start.
-    view: torch.Tensor
-    home: Home
-    # The class that a parameter takes on afterwards. Other tensors are just dropped.
-    then: type[torch.Tensor] | None
+    thread: int = dataclasses.field(default_factory=threading.get_ident)
+    stage: Stage | None = None
+    bundles: list[Bundle] = dataclasses.field(default_factory=list)
+    takes_turn: bool = False
+    # Whether nothing is fetched past its end.
+    is_scope: bool = False
 
 
 @dataclasses.dataclass
-class Frame:
-    """Work that is under way. A brief one gives its blocks up when the first work inside it starts."""
-
-    need: Need
-    is_brief: bool = False
-    loans: list[Loan] = dataclasses.field(default_factory=list)
+class Figures:
+    staying: int = 0
+    mirrored: int = 0
+    peak: int = 0
+    uploaded: int = 0
 
 
 class Streamer:
-    """Ctrl-C can strike anywhere, so all cleaning up here can be done again.
+    """All its state follows from `visits`, so after Ctrl-C at any point `tidy` puts it right."""
 
-    Calls of the whole model take `turn`, so none reads a parameter that another is taking back. Work on
-    blocks takes only `lock`, so a model can run its layers on threads of its own.
-    """
+    def __init__(self, link: Link, figures: Figures) -> None:
+        self.link, self.figures, self.room = link, figures, 0
+        self.stages: dict[Hashable, Stage] = {}
+        self.bundles: list[Bundle] = []
+        # The model's parameters and buffers, and what tells if they have changed.
+        self.tops: list[Any] = []
+        self.has_changed: Callable[[Any], bool] = lambda _: False
+        self.lock = threading.RLock()
+        self.turn = threading.Condition(self.lock)
+        self.visits: dict[Visit, None] = {}
+        self.mirrors: dict[Bundle, Mirror] = {}
+        self.tripwires: dict[Bundle, Tripwire] = {}
+        self.expected: list[Bundle] = []
+        self.steps = 0
+        # Whether the latest router had so many tokens that its experts are mirrored. Each way has its order.
+        self.is_crowded = False
+        self.orders = {False: Order(), True: Order()}
+        # Where a backward pass is: in a layer, and perhaps in experts inside it.
+        self.cursors: dict[bool, Visit] = {}
+        _streamers.add(self)
 
-    def __init__(self, cache: Cache) -> None:
-        self.cache, self.lock, self.is_removed = cache, threading.RLock(), False
-        self.turn = threading.RLock()
-        self.frames: list[Frame] = []
-        self.probe = torch.empty(0, device=cache.device)
+    def assign(self, stages: list[Stage], firsts: dict[Hashable, list[Stage]], room: int) -> None:
+        """`firsts` has the stages below each scope. No mirror may be left."""
+        self.stages, self.room = {stage.key: stage for stage in stages}, room
+        for is_crowded, order in self.orders.items():
+            keys = [stage.key for stage in stages if is_crowded or not stage.is_expert]
+            order.guesses = {(key, False): (after, False) for key, after in zip(keys, keys[1:], strict=False)}
+            order.guesses |= {(after, True): (key, True) for key, after in zip(keys, keys[1:], strict=False)}
+            for scope, below in {None: stages, **firsts}.items():
+                first = next((stage.key for stage in below if is_crowded or not stage.is_expert), None)
+                order.guesses[scope and (scope, None)] = first and (first, False)
 
-    def __reduce__(self) -> NoReturn:
-        refuse("be copied or pickled, except as its state_dict")
+    def wait_for_turn(self) -> None:
+        """Threads take turns at a model, whose budget has room for one. The holder may be waiting for us."""
+        steps = -1
+        while steps != self.steps and any(
+            it.takes_turn and it.thread != threading.get_ident() for it in self.visits
+        ):
+            steps = self.steps
+            if self.turn.wait(_STALLED):
+                steps = -1
 
-    def is_running_here(self) -> bool:
-        return _is_mine(self.turn) or _is_mine(self.lock)
+    def open_scope(self, visit: Visit, key: Hashable) -> None:
+        if not any(each.is_scope or each.stage for each in self.visits):
+            visit.is_scope = True
+            self.orders[self.is_crowded].note((key, None))
+            self.look_ahead(None)
 
-    def holds(self, block: Block) -> bool:
-        return any(block in frame.need for frame in self.frames)
+    def hold(self, visit: Visit, stage: Stage, is_backward: bool) -> None:
+        self.steps += 1
+        was_foreseen = self.orders[self.is_crowded].note((stage.key, is_backward))
+        for bundle in stage.bundles:
+            if bundle in self.tripwires and not self.tripwires[bundle].check()():
+                self.close(bundle)
+        visit.stage, visit.bundles = stage, stage.bundles
+        if self.lack(stage.bundles):
+            self.expected = []
+        self.tidy()
+        for bundle in stage.bundles:
+            if not self.lack([bundle]):
+                self.fetch(bundle)
+        if is_backward or any(each.is_scope for each in self.visits):
+            self.look_ahead(None)
+        elif was_foreseen:
+            self.look_ahead(stage)
+        for bundle in filter(self.mirrors.__contains__, stage.bundles):
+            tripwire = self.tripwires.get(bundle)
+            # If another thread has just used the weights, this call reads them at home.
+            if not self.mirrors[bundle].engage(tripwire.check() if tripwire else bool):
+                self.close(bundle)
+            self.stop_watching(bundle)
 
-    def run(self, frame: Frame, work: Callable[[], T]) -> T:
-        devices.refuse_capture(self.cache.device, "an offloaded model")
-        if torch.jit.is_tracing() or torch.compiler.is_exporting():  # type: ignore[attr-defined]
-            refuse("be traced or exported")
-        is_outermost = not _is_mine(self.lock)
+    def hold_for_backward(self, stage: Stage) -> None:
+        """Autograd runs a layer's nodes together, so they are done when those of another start."""
+        if not self.cursors:
+            private.after_backward_pass(self.end_backward)
+        if (cursor := self.cursors.get(stage.is_expert)) and cursor.stage is stage:
+            return
+        for level in {True, stage.is_expert} & self.cursors.keys():
+            self.visits.pop(self.cursors[level], None)
+        self.cursors.pop(True, None)
+        visit = self.cursors[stage.is_expert] = Visit()
+        self.visits[visit] = None
+        self.hold(visit, stage, True)
+
+    def end_backward(self) -> None:
         with self.lock:
-            if is_outermost:
-                self.unwind(0)
-            elif self.frames and self.frames[-1].is_brief:
-                plainly(lambda: _take_back(self.frames[-1]))
-            level = len(self.frames)
-            try:
-                outer = {block for each in self.frames for block in each.need}
-                self.frames.append(frame)
-                self.cache.hold(frame.need, outer)
-                return _keeping_no_weights(work)
-            except BaseException:
-                self.cache.recount()
-                raise
-            finally:
-                self.unwind(level)
-                if is_outermost:
-                    self.cache.trim()
-                    if not _is_mine(self.turn):
-                        self.cache.settle()
+            if self.cursors:
+                for visit in self.cursors.values():
+                    self.visits.pop(visit, None)
+                self.orders[self.is_crowded].note(None)
+                self.expected = []
+                plainly(self.tidy)
+                self.cursors.clear()
 
-    def run_whole(self, work: Callable[[], T]) -> T:
-        with self.turn:
-            try:
-                return work()
-            finally:
-                with self.lock:
-                    self.cache.settle()
+    def leave(self, visit: Visit) -> None:
+        with self.lock:
+            self.visits.pop(visit, None)
+            if visit.is_scope:
+                self.orders[self.is_crowded].note(None)
+                self.expected = []
+            plainly(self.tidy)
+            if visit.takes_turn:
+                self.turn.notify_all()
 
-    def unwind(self, level: int) -> None:
-        while len(self.frames) > level:
-            plainly(lambda: _take_back(self.frames[-1]))
-            self.frames.pop()
+    def lack(self, bundles: list[Bundle]) -> bool:
+        return sum(bundle.size for bundle in {*self.mirrors, *bundles}) > self.room
+
+    def look_ahead(self, bare: Stage | None) -> None:
+        """For a `bare` call of a layer, which no call of the model encloses, it never goes round to the
+        start.
+        """
+        wanted = dict.fromkeys(bundle for visit in self.visits for bundle in visit.bundles)
+        expected: dict[Bundle, None] = {}
+        step: Any
+        for step in self.orders[self.is_crowded].ahead():
+            stage = self.stages.get(step[0])
+            if not stage or step[1] is None or bare and not step[1] and stage.number <= bare.number:
+                break
+            if sum(each.size for each in {*wanted, *expected, *stage.bundles}) > self.room:
+                break
+            if not all(map(self.can_watch, stage.bundles)):
+                break
+            expected |= dict.fromkeys(stage.bundles)
+        self.expected = list(expected)
+        self.tidy()
+        for bundle in (bundle for bundle in expected if bundle not in self.mirrors and bundle not in wanted):
+            self.fetch(bundle)
+
+    def watch(self, bundle: Bundle) -> None:
+        self.tripwires[bundle] = Tripwire(bundle)
+        self.tripwires[bundle].set()
+
+    def stop_watching(self, bundle: Bundle) -> None:
+        if bundle in self.tripwires:
+            self.tripwires[bundle].clear()
+            del self.tripwires[bundle]
+
+    def is_in_graph(self, bundle: Bundle) -> bool:
+        return bool(self.cursors) or bool(bundle.hooks)
+
+    def fetch(self, bundle: Bundle) -> None:
+        if bundle not in self.mirrors:
+            self.watch(bundle)
+            # An operation that started before the tripwire was set must end before the upload.
+            bundle.idle_references = min(bundle.idle_references, *bundle.references())
+            when_unused(bundle, operator.methodcaller("__call__"), self.is_in_graph(bundle))
+            self.mirrors[bundle] = Mirror(bundle, self.link)
+            self.count()
+            self.figures.uploaded += bundle.size
+            self.mirrors[bundle].upload()
+
+    def tidy(self) -> None:
+        """Releases the mirrors that no visit has, and closes those that none is expected to."""
+        wanted = {bundle for visit in self.visits for bundle in visit.bundles}
+        for bundle in [bundle for bundle in self.mirrors | self.tripwires if bundle not in wanted]:
+            mirror = self.mirrors.get(bundle)
+            if mirror and mirror.switch.is_engaged:
+                self.stop_watching(bundle)
+                bundle.take_up_rebound()
+                if bundle in self.expected and self.can_watch(bundle):
+                    self.watch(bundle)
+                when_unused(bundle, mirror.release, self.is_in_graph(bundle))
+                if bundle.has_host_views():
+                    self.link.current().synchronize()
+            if not (mirror and mirror.is_uploaded and bundle in self.expected and bundle in self.tripwires):
+                self.close(bundle)
+        self.count()
+
+    def can_watch(self, bundle: Bundle) -> bool:
+        """The tripwire does not see the program's own views. Those in autograd's graphs are only read."""
+        return not bundle.has_host_views() and (self.is_in_graph(bundle) or not bundle.is_aliased())
+
+    def close(self, bundle: Bundle) -> None:
+        if bundle in self.mirrors:
+            if self.mirrors[bundle].switch.is_engaged:
+                when_unused(bundle, self.mirrors[bundle].release, True)
+            self.mirrors[bundle].close()
+            del self.mirrors[bundle]
+        self.stop_watching(bundle)
+
+    def count(self) -> None:
+        self.figures.mirrored = sum(bundle.size for bundle in self.mirrors)
+        self.figures.peak = max(self.figures.peak, self.figures.staying + self.figures.mirrored)
+
+    def clear(self) -> None:
+        """It is for when no call is under way."""
+        self.end_backward()
+        self.expected = []
+        plainly(self.tidy)
+
+    def __del__(self) -> None:
+        if not sys.is_finalizing() and self.link.process == os.getpid():
+            self.clear()
 
 
-def _is_mine(lock: Any) -> bool:
-    return bool(lock._is_owned())
-
-
-def _keeping_no_weights(work: Callable[[], T]) -> T:
-    """Autograd would keep blocks alive for a backward pass, and autocast a converted copy of each weight."""
-    caches_casts = torch.is_autocast_cache_enabled()
-    saving_nothing = torch.autograd.graph.saved_tensors_hooks(lambda _: None, refuse_backward)
-    try:
-        torch.set_autocast_cache_enabled(False)
-        with saving_nothing if torch.is_grad_enabled() else contextlib.nullcontext():
-            return work()
-    finally:
-        torch.set_autocast_cache_enabled(caches_casts)
-
-
-def _take_back(frame: Frame) -> None:
-    """Has the host's copy follow any weight that the program has changed, and makes the parameters absent."""
-    is_reshaped = False
-    for tensor, version, view, home, _ in frame.loans:
-        is_moved = (tensor.data_ptr(), tensor.stride()) != (view.data_ptr(), view.stride())
-        is_reshaped |= tensor.shape != view.shape
-        if tensor.shape == view.shape and (is_moved or tensor._version != version):
-            home.on_host().copy_(tensor.detach())
-    while frame.loans:
-        tensor, _, _, home, then = frame.loans[-1]
-        if then:
-            set_data(tensor, home.on_host())
-            tensor.__class__ = then
-        frame.loans.pop()
-    frame.need = ()
-    if is_reshaped:
-        refuse("reshape a weight in place")
+_streamers: "weakref.WeakSet[Streamer]" = weakref.WeakSet()
+# Dropping an event is a CUDA call, which a forked child must not make. So it keeps what it inherits.
+_inherited: list[object] = []
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=lambda: _inherited.extend(each.mirrors for each in _streamers))

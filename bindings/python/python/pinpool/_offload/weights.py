@@ -1,202 +1,146 @@
-"""The two states of an offloaded parameter, each a class that it takes on in turn.
+"""Finding the bytes behind a module's parameters and buffers, and giving them other bytes."""
 
-While its module runs it is `Present`: an ordinary tensor on the device, so every kernel is the resident
-model's. Otherwise it is `Absent`. Its data is then the host's copy, so whatever bypasses Python reads the
-right values, and any operation on it fetches its block first.
-"""
-
-import functools
-from collections.abc import Callable
-from typing import Any
+import dataclasses
+from collections.abc import Iterable, Iterator
+from typing import Any, NamedTuple
 
 import torch
 from torch import nn
-from torch.utils._pytree import tree_leaves, tree_map_only
 
+from .._pytorch import layouts, private
 from .._pytorch.layouts import Layout
-from .blocks import plainly, set_data
-from .streamer import Frame, Home, Loan, Streamer, refuse, refuse_backward
+from .._pytorch.private import storages
 
-# Questions about the device, those that the tensor answers as it is, and those for the host's copy.
-_OF_DEVICE = {"device", "is_cuda", "is_cpu", "get_device"}
-_OF_FORM = {
-    *("shape", "size", "dim", "ndim", "numel", "nelement", "__len__", "stride", "is_contiguous", "layout"),
-    *("dtype", "itemsize", "element_size", "nbytes", "is_floating_point", "is_complex", "is_conj", "is_neg"),
-    *("is_meta", "is_sparse", "is_quantized", "is_nested", "is_inference", "is_leaf", "_is_view", "_version"),
-    *("requires_grad", "requires_grad_", "grad", "grad_fn", "_has_compatible_shallow_copy_type", "__hash__"),
-    *("register_hook", "register_post_accumulate_grad_hook", "_backward_hooks", "retains_grad"),
-}
-_OF_HOST = {"data_ptr", "untyped_storage", "storage", "storage_offset", "numpy", "__array__"}
-_DIFFERENTIATING = (torch.autograd.grad, torch.autograd.backward, torch.Tensor.backward, torch._make_dual)
+# Kernels are chosen by their operands' alignment up to this, so keeping it keeps their results.
+ALIGNMENT = 256
+# A quantized weight's scale or table of codes this small is often shared, and is not worth streaming.
+_TINY = 1024
 
 
-def _is_same(weight: Any, values: torch.Tensor) -> bool:
-    if (values.shape, values.dtype, values.device) != (weight.shape, weight.dtype, weight.device):
-        refuse("be moved or converted")
-    return (values.data_ptr(), values.stride()) == (weight.data_ptr(), weight.stride())
+class Leaf(NamedTuple):
+    """A tensor with bytes of its own. It is a parameter or a buffer, or else an attribute of `holder`."""
+
+    tensor: torch.Tensor
+    top: torch.Tensor | None
+    holder: object = None
+    name: str = ""
+
+    def rebind(self, layout: Layout, storage: torch.UntypedStorage) -> None:
+        with private.InferenceMode(self.tensor.is_inference()):
+            values = layout.over(storage)
+        if self.holder is not None and type(self.tensor) is torch.Tensor:
+            # It may be a view, which would keep its base alive.
+            setattr(self.holder, self.name, values)
+        else:
+            private.set_data(self.tensor, values)
 
 
-class Present(nn.Parameter):
-    """The usual `data` would hide writes from the parameter's version."""
+@dataclasses.dataclass(eq=False)
+class Weight:
+    """Bytes of one storage that some leaves share. It moves as a whole, so those stay tied."""
 
-    def _rebind(self, values: torch.Tensor) -> None:
-        if not _is_same(self, values):
-            set_data(self, values.detach().clone() if isinstance(values, Absent) else values)
+    name: str
+    storage: torch.UntypedStorage
+    start: int
+    end: int
+    leaves: list[Leaf]
+    modules: list[nn.Module]
+    must_stay: bool
+    # Whether the program has a view of its own, which would be left behind if the weight moved.
+    is_aliased: bool
 
-    data = property(lambda self: self.detach(), _rebind)
+    @staticmethod
+    def of(tensor: torch.Tensor) -> "Weight":
+        return Weight(
+            "", tensor.untyped_storage(), *layouts.span(tensor), [Leaf(tensor, None)], [], False, False
+        )
 
+    @property
+    def size(self) -> int:
+        return -(-(self.end - self.start) // ALIGNMENT) * ALIGNMENT
 
-class Absent(torch.Tensor):
-    """A weight, or a view of one, that stands for a tensor on the device."""
+    def bytes(self) -> torch.Tensor:
+        return layouts.whole(self.storage)[self.start : self.end]
 
-    _pinpool_home: Home
+    def rebind(self, storage: torch.UntypedStorage) -> None:
+        """The storage has a copy of the bytes. The weight is of no more use afterwards."""
+        for leaf, layout in [(leaf, Layout.of(leaf.tensor, self.start)) for leaf in self.leaves]:
+            leaf.rebind(layout, storage)
+        self.leaves.clear()
+        del self.storage
 
-    def _rebind(self, values: torch.Tensor) -> None:
-        if not _is_same(self, values):
-            refuse_if_viewed(self)
-            self.detach().copy_(values.detach())
-
-    data = property(lambda self: self.detach(), _rebind)
-
-    @classmethod
-    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        return _apply(func, args, kwargs or {})
-
-    def __reduce_ex__(self, protocol: Any) -> Any:
-        return self._like(self._pinpool_home.on_host()).__reduce_ex__(protocol)
-
-    def __deepcopy__(self, memo: dict[int, Any]) -> Any:
-        return memo.setdefault(id(self), self._like(self.detach().clone()))
-
-    def _like(self, data: torch.Tensor) -> torch.Tensor:
-        return nn.Parameter(data, self.requires_grad) if isinstance(self, nn.Parameter) else data
-
-
-class AbsentParameter(Absent, nn.Parameter):
-    pass
+    def move_to(self, device: torch.device) -> None:
+        self.rebind(self.bytes().to(device, copy=True).untyped_storage())
 
 
-def refuse_if_viewed(weight: Absent) -> None:
-    """New data for a weight goes into its old memory, where PyTorch would leave older views as they were."""
-    extent = weight._pinpool_home.extent
-    if extent.has_views() or len(extent.places) > 1:
-        refuse("be given new data while a view or a state_dict has the old, unless that is cloned")
+def own_tensors(module: nn.Module) -> list[tuple[str, torch.Tensor]]:
+    return [*module.named_parameters(recurse=False), *module.named_buffers(recurse=False)]
 
 
-def hand_out(weight: Absent) -> torch.Tensor:
-    """An ordinary view of the host's copy. Its block is fetched anew, since some writes raise no version."""
-    home = weight._pinpool_home
-    home.block.handouts += 1
-    home.streamer.cache.handed_out.add(home.block)
-    return home.on_host()
+def has_bytes(tensor: torch.Tensor) -> bool:
+    return layouts.is_only_bytes(tensor) and not (tensor.is_conj() or tensor.is_neg())
 
 
-def call(streamer: Streamer, frame: Frame, forward: Callable[[], Any]) -> Any:
-    """Calls a module with its parameters present, or the whole model, which holds none by itself.
-
-    A backward pass is refused at the outputs, since a custom function reads weights past all our hooks.
-    """
-
-    def lend(parameter: Any) -> None:
-        home = parameter._pinpool_home
-        view = home.on_device()
-        frame.loans.append(Loan(parameter, plainly(lambda: parameter._version), view, home, AbsentParameter))
-        set_data(parameter, view)
-        parameter.__class__ = Present
-
-    def lend_and_call() -> Any:
-        for extent in (extent for block in frame.need for extent in block.extents):
-            for parameter, _ in extent.places:
-                if isinstance(parameter, Absent):
-                    lend(parameter)
-        return forward()
-
-    # Autograd numbers the nodes of a thread as it makes them, so a lower number is of an input passed on.
-    first_node = torch.autograd._get_sequence_nr()  # type: ignore[attr-defined]
-    result = streamer.run(frame, lend_and_call) if frame.need else streamer.run_whole(forward)
-    for output in tree_leaves(result) if torch.is_grad_enabled() else ():
-        node: Any = output.grad_fn if isinstance(output, torch.Tensor) else None
-        if node is not None and node._sequence_nr() >= first_node:
-            node.register_prehook(refuse_backward)
-    return result
+def moves_itself(tensor: torch.Tensor) -> bool:
+    """Whether only its own `to` can move it. That is when bitsandbytes quantizes, and quanto packs."""
+    is_unquantized = _is_bitsandbytes(tensor) and tensor.is_floating_point() and not hasattr(tensor, "absmax")
+    return not has_bytes(tensor) or is_unquantized
 
 
-def _absent(home: Home, requires_grad: bool) -> Absent:
-    view = plainly(lambda: torch.Tensor._make_subclass(Absent, home.on_host(), requires_grad))
-    view._pinpool_home = home
-    if requires_grad:
-        view.register_hook(refuse_backward)
-    return view
+def _is_bitsandbytes(value: object) -> bool:
+    return type(value).__module__.startswith("bitsandbytes")
 
 
-def _apply(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-    if func in _DIFFERENTIATING:
-        refuse_backward(None)
-    name = getattr(func, "__name__", "")
-    name = func.__self__.__name__ if name in ("__get__", "__set__") else name
-    if name in _OF_FORM:
-        with torch._C.DisableTorchFunctionSubclass():
-            return func(*args, **kwargs)
-    weights = {id(leaf): leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, Absent)}
-    first = next(iter(weights.values()))
-    home = first._pinpool_home
-    streamer = home.streamer
-    if name in _OF_DEVICE and not streamer.is_removed:
-        return func(streamer.probe)
-    if name in ("data", "detach") and not streamer.is_removed:
-        return _absent(home, False)
-    is_load = name == "copy_" and args[0] is first and not torch.is_grad_enabled()
-    if name in _OF_HOST or streamer.is_removed or is_load and not streamer.holds(home.block):
-        with streamer.lock:
-            streamer.cache.wait_for_uploads()
-            view = (
-                hand_out if name in ("numpy", "__array__") else lambda weight: weight._pinpool_home.on_host()
-            )
-            result = _with({key: view(weight) for key, weight in weights.items()}, func, args, kwargs)
-        return first if is_load else result
-    # The weights of another model come here again, and are fetched by their own streamer.
-    return _on_device(
-        [w for w in weights.values() if w._pinpool_home.streamer is streamer], func, args, kwargs
-    )
+def _leaves(value: Any, top: torch.Tensor | None, holder: object = None, name: str = "") -> Iterator[Leaf]:
+    if isinstance(value, torch.Tensor) and private.is_wrapper(value):
+        for inner in value.__tensor_flatten__()[0]:  # type: ignore[attr-defined]
+            yield from _leaves(getattr(value, inner), top, value, inner)
+    elif isinstance(value, torch.Tensor):
+        yield Leaf(value, top, holder, name)
+    # bitsandbytes does not follow that protocol. It keeps scales and aliases in plain attributes.
+    if _is_bitsandbytes(value) and (holder is None or not isinstance(value, nn.Module)):
+        for key, inner in list(vars(value).items()):
+            yield from _leaves(inner, top, value, key)
 
 
-def _with(stand_ins: dict[int, torch.Tensor], func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-    args, kwargs = tree_map_only(Absent, lambda weight: stand_ins.get(id(weight), weight), (args, kwargs))
-    return func(*args, **kwargs)
+class Survey:
+    """The weights of some modules, as they are now. `others` has the leaves that are not plain bytes."""
 
-
-def _on_device(weights: list[Absent], func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-    frame = Frame(tuple(dict.fromkeys(weight._pinpool_home.block for weight in weights)))
-
-    def keep_absent(tensor: torch.Tensor) -> torch.Tensor:
-        """A view of a weight must not keep its block on the device, and a write through it must last."""
-        for weight, (stand_in, _, view, home, _) in zip(weights, frame.loans, strict=True):
-            if tensor is stand_in:
-                return weight
-            is_view = type(tensor) is torch.Tensor and torch._C._is_alias_of(tensor, view)  # type: ignore[attr-defined]
-            if is_view and tensor.numel() and not (tensor.is_conj() or tensor.is_neg()):
-                place = Layout.of(tensor, home.extent.offset)
-                if 0 <= place.offset < len(home.extent.memory):
-                    return _absent(home._replace(place=place), tensor.requires_grad)
-        return tensor
-
-    def lend(weight: Absent) -> torch.Tensor:
-        view = weight._pinpool_home.on_device()
-        tensor = plainly(lambda: view.detach().requires_grad_(weight.requires_grad))
-        if tensor.requires_grad:
-            tensor.register_hook(refuse_backward)
-        frame.loans.append(Loan(tensor, tensor._version, view, weight._pinpool_home, None))
-        return tensor
-
-    def lend_and_apply() -> Any:
-        stand_ins = {id(weight): lend(weight) for weight in weights}
-        return tree_map_only(torch.Tensor, keep_absent, _with(stand_ins, func, args, kwargs))
-
-    return weights[0]._pinpool_home.streamer.run(frame, lend_and_apply)
-
-
-@functools.cache
-def keep_compiler_out() -> None:
-    """`torch.compile` must run these as they are. It is called late, since it imports the compiler."""
-    global _apply, call
-    _apply, call = (torch.compiler.disable(each, reason="the model is offloaded") for each in (_apply, call))
+    def __init__(self, modules: Iterable[tuple[str, nn.Module]]) -> None:
+        found: dict[int, list[tuple[Leaf, str, nn.Module, bool]]] = {}
+        self.tops: list[torch.Tensor] = []
+        for prefix, module in modules:
+            own, parameters = own_tensors(module), set(map(id, module.parameters(recurse=False)))
+            self.tops += (tensor for _, tensor in own)
+            for name, top in (*own, ("state", None)):
+                for leaf in _leaves(module if top is None else top, top):
+                    is_tiny = leaf.holder is not None and leaf.tensor.numel() * leaf.tensor.itemsize <= _TINY
+                    stays = is_tiny or top is not None and id(top) not in parameters
+                    mention = leaf, f"{prefix}.{name}".lstrip("."), module, stays
+                    found.setdefault(id(leaf.tensor), []).append(mention)
+        tensors = [mentions[0][0].tensor for mentions in found.values()]
+        self.others = {found[id(each)][0][1]: each for each in tensors if not has_bytes(each)}
+        self.weights: list[Weight] = []
+        for storage, group in layouts.by_storage(filter(has_bytes, tensors)).items():
+            is_aliased = storages.users([storage]) > len(group)
+            for run in layouts.overlapping(group):
+                widest, (starts, ends) = (
+                    max(each.itemsize for each in run),
+                    zip(*map(layouts.span, run), strict=True),
+                )
+                leaves, names, holders, staying = zip(
+                    *(it for each in run for it in found[id(each)]), strict=True
+                )
+                start = min(starts) // widest * widest
+                self.weights.append(
+                    Weight(
+                        names[0],
+                        storage,
+                        start,
+                        max(ends),
+                        list(leaves),
+                        list(holders),
+                        any(staying),
+                        is_aliased,
+                    )
+                )

@@ -34,19 +34,6 @@ def pool(use: str, device: int | None) -> _native.NativePool:
     return _native.NativePool(choose(given, {"limit": "256MiB"}), device, use, is_cache=True)
 
 
-class Lasting:
-    """Bytes that go back to the system, and not just to their pool, when their last view dies."""
-
-    def __init__(self, use: str, device: int | None, size: int) -> None:
-        self.block = pool(use, device).allocate(size, None)
-        self.pool, self.process = pool(use, device), os.getpid()
-        self.__array_interface__ = self.block.__array_interface__
-
-    def __del__(self) -> None:
-        if vars(self).pop("block", None) is not None and self.process == os.getpid():
-            self.pool.trim(0)
-
-
 def made_for(use: str) -> list[_native.NativePool]:
     return [each for each in _native.pools() if each.purpose == use]
 

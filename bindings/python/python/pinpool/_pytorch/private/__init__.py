@@ -20,6 +20,21 @@ _NAMES = {
     "leaves": "torch.utils._pytree:tree_leaves",
     "open_archive": "torch.serialization:_open_zipfile_writer_buffer",
     "save": "torch.serialization:_save",
+    "is_wrapper": "torch.utils._python_dispatch:is_traceable_wrapper_subclass",
+    "storage_at": "torch._C:_construct_storage_from_data_pointer",
+    "use_count": "torch._C:_storage_Use_Count",
+    "storage_handle": "torch._C:StorageBase._cdata.__get__",
+    "version": "torch._C:TensorBase._version.__get__",
+    "set_data": "torch._C:TensorBase.data.__set__",
+    "backward_pass": "torch._C:_current_graph_task_id",
+    "after_backward_pass": "torch.autograd:Variable._execution_engine.queue_callback",
+    "skip_frame": "torch._dynamo.decorators:skip",
+    "call_module": "torch.nn:Module._call_impl",
+    "convert_module": "torch.nn:Module._apply",
+    "NoFunctionModes": "torch._C:DisableTorchFunction",
+    "NoDispatchModes": "torch._C:_DisableTorchDispatch",
+    "NoTransforms": "torch._C:_DisableFuncTorch",
+    "InferenceMode": "torch._C:_InferenceMode",
 }
 
 

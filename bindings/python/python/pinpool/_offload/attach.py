@@ -1,0 +1,157 @@
+"""What an offloaded model's modules are given: a way into their calls, and hooks for their state."""
+
+import functools
+import math
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import nn
+
+from .._pytorch import layouts, private
+from .._pytorch.private import modules
+from .._pytorch.private.storages import plainly
+from . import homes
+from .streamer import Streamer, Visit
+from .weights import own_tensors
+
+
+class Call(modules.Interceptor):
+    """The call of a layer, or of a module that holds layers.
+
+    It has its module weakly, and the modules are all that keeps the streamer alive. So a model that is
+    dropped is freed at once. `review` is called when nothing of the model is running, and is told if that is
+    a capture.
+    """
+
+    is_root = False
+    # For a module that routes tokens to experts, how many are a crowd.
+    crowd: float | None = None
+
+    def __init__(self, module: nn.Module, streamer: Streamer, review: Callable[[bool], None]) -> None:
+        self.module, self.key, self.streamer, self.review = weakref.ref(module), id(module), streamer, review
+        _keep_compiler_out()
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        visits: list[Visit] = []
+        caches_casts = torch.is_autocast_cache_enabled()
+        try:
+            self.begin(visits, args, kwargs)
+            result = (
+                self.inner(*args, **kwargs)
+                if self.inner
+                else private.call_module(self.module(), *args, **kwargs)
+            )
+            self.follow(visits, result, args, kwargs)
+            return result
+        finally:
+            # Ctrl-C may strike in the first of these.
+            try:
+                self.end(visits, caches_casts)
+            except BaseException:
+                self.end(visits, caches_casts)
+                raise
+
+    def begin(self, visits: list[Visit], args: Any, kwargs: dict[str, Any]) -> None:
+        streamer, is_backward = self.streamer, private.backward_pass() != -1
+        # What is recorded runs later without us, and so must have the weights' lasting addresses.
+        if streamer.link.is_capturing() or torch.jit.is_tracing() or torch.compiler.is_exporting():  # type: ignore[attr-defined]
+            return self.review(True)
+        with streamer.lock:
+            if not is_backward:
+                # A backward pass that raised has not ended by itself.
+                streamer.end_backward()
+                if self.is_root:
+                    streamer.wait_for_turn()
+                if not streamer.visits:
+                    self.review(False)
+            visits.append(visit := Visit(takes_turn=self.is_root and not is_backward))
+            streamer.visits[visit] = None
+            if self.crowd is not None:
+                streamer.is_crowded = _tokens((*args, *kwargs.values())) >= self.crowd
+            stage = streamer.stages.get(self.key)
+            if not stage or stage.is_expert and not streamer.is_crowded:
+                if not stage and not is_backward:
+                    plainly(lambda: streamer.open_scope(visit, self.key))
+                return
+            plainly(
+                lambda: (
+                    streamer.hold_for_backward(stage) if is_backward else streamer.hold(visit, stage, False)
+                )
+            )
+            # Autocast would keep a converted copy of each weight that is trainable.
+            if any(top.requires_grad for bundle in stage.bundles for top in bundle.tops):
+                torch.set_autocast_cache_enabled(False)
+
+    def follow(self, visits: list[Visit], result: Any, args: Any, kwargs: dict[str, Any]) -> None:
+        """Has the layer's weights mirrored again when a backward pass comes to its outputs."""
+        stage = self.streamer.stages.get(self.key)
+        if visits and stage and torch.is_grad_enabled() and (self.streamer.is_crowded or not stage.is_expert):
+            nodes = _nodes(result) - _nodes((args, kwargs))
+            hook = functools.partial(_on_backward, self.streamer, self.key, self.streamer.is_crowded)
+            for node in nodes:
+                node.register_prehook(hook)
+            for bundle in stage.bundles:
+                bundle.hooks.add(hook)
+
+    def end(self, visits: list[Visit], caches_casts: bool) -> None:
+        torch.set_autocast_cache_enabled(caches_casts)
+        for visit in visits:
+            self.streamer.leave(visit)
+            if visit.is_scope and any(it.has_host_views() for it in self.streamer.bundles):
+                # The program may write the host's views as soon as the call has returned.
+                self.streamer.link.current().synchronize()
+
+
+def _on_backward(streamer: Streamer, key: int, is_crowded: bool, _gradients: object) -> None:
+    with streamer.lock:
+        if (stage := streamer.stages.get(key)) and not streamer.link.is_capturing():
+            streamer.is_crowded = is_crowded
+            plainly(lambda: streamer.hold_for_backward(stage))
+
+
+def _nodes(values: Any) -> set[Any]:
+    return {each.grad_fn for each in private.leaves(values) if isinstance(each, torch.Tensor)} - {None}
+
+
+def _tokens(values: tuple[Any, ...]) -> float:
+    first = next((each for each in values if isinstance(each, torch.Tensor)), None)
+    return math.inf if first is None else math.prod(first.shape[:-1])
+
+
+@functools.cache
+def _keep_compiler_out() -> None:
+    """It skips these, and still compiles what `__call__` calls. This is done late, since it imports the
+    compiler.
+    """
+    private.skip_frame(Call.__call__)
+    for name in ("begin", "follow", "end"):
+        setattr(Call, name, torch.compiler.disable(getattr(Call, name), reason="its weights are offloaded"))
+
+
+def hook_state(module: nn.Module) -> list[torch.utils.hooks.RemovableHandle]:
+    # A scripted module refuses this as its own method, though it runs the hook.
+    hooks = [nn.Module.register_state_dict_post_hook(module, _give_host_views)]
+    if not isinstance(module, torch.jit.ScriptModule):
+        hooks.append(module.register_load_state_dict_pre_hook(_keep_device))
+    return hooks
+
+
+def _give_host_views(module: nn.Module, state: dict[str, Any], prefix: str, _: object) -> None:
+    for key in (prefix + name for name, _ in module.named_parameters(recurse=False, remove_duplicate=False)):
+        tensor = state.get(key)
+        if type(tensor) is torch.Tensor and layouts.is_only_bytes(tensor):
+            if (on_host := homes.host_storage(tensor.untyped_storage())) is not None:
+                homes.synchronize(tensor.device)
+                state[key] = layouts.Layout.of(tensor).over(on_host)
+
+
+def _keep_device(
+    module: nn.Module, state: dict[str, Any], prefix: str, options: dict[str, Any], *_: object
+) -> None:
+    """With `assign=True`, tensors from another device are still copied, so that the model goes on running."""
+    if options.get("assign_to_params_buffers"):
+        pairs = ((own, state.get(prefix + name, own)) for name, own in own_tensors(module))
+        if any(getattr(new, "device", None) != own.device for own, new in pairs):
+            del options["assign_to_params_buffers"]

@@ -1,0 +1,59 @@
+"""Standing between a module and its callers.
+
+`Module.compile` keeps its result in an attribute that every call goes through. That is outside the module's
+hooks and its compiled code, and inside transformers' recomputation. Copies and pickles leave it out. Unlike a
+hook, it does not turn off the fused path of PyTorch's own transformer layers.
+"""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+from torch import nn
+
+from .. import private
+
+_SLOT = "_compiled_call_impl"
+# No hook has this number.
+_NO_HOOK = -1
+
+
+class Interceptor:
+    """`inner` is what the module's calls went to before, if it was compiled."""
+
+    inner: Callable[..., Any] | None = None
+
+
+def require() -> None:
+    private.require("call_module", "convert_module", "skip_frame")
+    for name in {_SLOT, "_forward_hooks_with_kwargs"}.difference(dir(nn.Identity())):
+        raise private.missing(f"torch.nn.Module.{name}")
+
+
+def intercept(module: nn.Module, interceptor: Interceptor | None, stops_compiler: bool = False) -> None:
+    """Puts this in place of any earlier one. With `stops_compiler`, a compiled caller goes through it too."""
+    _outlast_compile()
+    earlier = vars(module).get(_SLOT)
+    inner = earlier.inner if isinstance(earlier, Interceptor) else earlier
+    if interceptor:
+        interceptor.inner = inner
+    vars(module)[_SLOT] = interceptor or inner
+    if vars(module)[_SLOT] is None:
+        del vars(module)[_SLOT]
+    # The compiler goes straight to `forward`, unless one of the tables of hooks has an entry.
+    marks = vars(module).get("_forward_hooks_with_kwargs", {})
+    marks.update({_NO_HOOK: True}) if stops_compiler else marks.pop(_NO_HOOK, None)
+
+
+@functools.cache
+def _outlast_compile() -> None:
+    stock = nn.Module.compile
+
+    @functools.wraps(stock)
+    def compile(self: nn.Module, *args: Any, **kwargs: Any) -> None:
+        earlier = vars(self).get(_SLOT)
+        stock(self, *args, **kwargs)
+        if isinstance(earlier, Interceptor) and vars(self)[_SLOT] is not earlier:
+            earlier.inner, vars(self)[_SLOT] = vars(self)[_SLOT], earlier
+
+    nn.Module.compile = compile  # type: ignore[method-assign]

@@ -1,0 +1,269 @@
+"""Whatever a program does to an offloaded model, it gets the resident model's result."""
+
+import copy
+import io
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+torch = pytest.importorskip("torch")
+
+from offloading import (  # noqa: E402
+    BUDGETS,
+    LAYER,
+    WIDTH,
+    Binary,
+    LateLink,
+    Layer,
+    Stack,
+    assert_same_state,
+    note_mirrored,
+    twins,
+)
+from offloading import late_link as late_link  # noqa: E402
+from pinpool.torch import offload  # noqa: E402
+from torch import nn  # noqa: E402
+from torch.nn.utils import parametrize  # noqa: E402
+
+PROGRAMS = []
+
+
+def program(change):
+    PROGRAMS.append(change)
+    return change
+
+
+def weight(model, number=1):
+    return model.layers[number].up.weight
+
+
+def inside(model, number, work):
+    """Has a layer do this in the middle of each of its calls."""
+    model.layers[number].down.register_forward_pre_hook(lambda *_: (work(), None)[1])
+
+
+@program
+def collective(model):
+    if not torch.distributed.is_initialized():
+        backend = "cpu:gloo,cuda:nccl" if torch.cuda.is_available() else "gloo"
+        torch.distributed.init_process_group(
+            backend, store=torch.distributed.HashStore(), rank=0, world_size=1
+        )
+    [torch.distributed.all_gather([each.data], each * 2) for each in model.parameters()]
+
+
+@program
+def fused_step(model):
+    for each in model.parameters():
+        each.grad = torch.ones_like(each)
+    torch.optim.SGD(model.parameters(), 0.01, fused=True).step()
+
+
+@program
+def dlpack(model):
+    torch.from_dlpack(weight(model).detach()).mul_(2)
+
+
+@program
+def set_(model):
+    weight(model).set_(weight(model) * 2)
+
+
+@program
+def merge(model):
+    parametrize.register_parametrization(model.layers[1].up, "weight", nn.Tanh())
+    parametrize.remove_parametrizations(model.layers[1].up, "weight")
+
+
+@program
+def turn_an_alias(model):
+    weight(model).detach().t_(), weight(model, 2).t_()
+
+
+@program
+def storage(model):
+    weight(model).untyped_storage().fill_(0)
+
+
+@program
+def tie(model):
+    weight(model, 2).data = weight(model).data
+    return lambda: weight(model).mul_(2)
+
+
+@program
+def flat_vector(model):
+    nn.utils.vector_to_parameters(
+        flat := nn.utils.parameters_to_vector(model.parameters()), model.parameters()
+    )
+    return lambda: flat.mul_(0.5)
+
+
+@program
+def view_kept_from_a_call(model):
+    kept = []
+    inside(model, 1, lambda: kept or kept.append(weight(model).detach().t()))
+    model.layers[1].register_forward_hook(lambda _, __, out: out @ kept[0])
+    return lambda: model.load_state_dict({name: it * 0.5 for name, it in model.state_dict().items()})
+
+
+@program
+def running_statistics(model):
+    up, down = model.layers[1].up, model.layers[1].down
+    down.bias.abs_()
+    down.register_forward_pre_hook(
+        lambda _, x: nn.functional.batch_norm(x[0], up.bias.data, down.bias.data, training=True)
+    )
+
+
+@program
+def own_data_in_a_call(model):
+    inside(model, 1, lambda: (weight(model).data.neg_(), weight(model).untyped_storage()[4:8].fill_(0)))
+
+
+@program
+def next_layers_data_in_a_call(model):
+    inside(model, 1, lambda: weight(model, 2).data.mul_(0.9))
+
+
+@program
+def next_layer_through_an_old_alias(model):
+    alias = weight(model, 2).data
+    inside(model, 1, lambda: alias.mul_(0.9))
+
+
+@program
+def next_layer_through_a_state_dict(model):
+    state = model.state_dict()
+    inside(model, 1, lambda: state["layers.2.up.weight"].data.mul_(0.5))
+
+
+@program
+def rebound_in_a_call(model):
+    inside(model, 1, lambda: setattr(weight(model), "data", weight(model).data * 0.9))
+
+
+@program
+def rebound_and_restored_in_a_call(model):
+    model.layers[1].up = Binary(WIDTH, WIDTH).to(weight(model).device)
+
+
+@program
+def patched_class(model):
+    model.layers[1].__class__ = kind = type("Own", (Layer,), {})
+    return lambda: setattr(kind, "forward", lambda self, x: self.up(x))
+
+
+@program
+def replaced(model):
+    model.layers[1].up.weight = nn.Parameter(weight(model))
+    model.layers[2].up._parameters["weight"] = nn.Parameter(weight(model, 2) * 2)
+    model.layers.append(Layer().to(weight(model).device))
+
+
+@program
+def assigned(model):
+    model.load_state_dict({name: it * 0.5 for name, it in model.named_parameters()}, assign=True)
+
+
+@program
+def converted(model):
+    model.bfloat16().float()
+
+
+@program
+def moved_away_and_back(model):
+    device = weight(model).device
+    model.cpu().to(device)
+
+
+@program
+def shared_memory(model):
+    model.share_memory()
+    return lambda: weight(model).mul_(2)
+
+
+@pytest.mark.filterwarnings("ignore:the offloaded model has outgrown")
+@BUDGETS
+@pytest.mark.parametrize("change", PROGRAMS)
+def test_a_program_gets_the_resident_models_result(device, change, budget):
+    (model, resident, x), LateLink.reads_early = twins(lambda: Stack(4), device), True
+    handle = offload(model, device, budget(model, device))
+
+    def results(model):
+        first, later = model(x), (torch.manual_seed(0), change(model))[1]
+        return torch.stack([first, model(x), model(x), (later and later(), model(x))[1]])
+
+    ours, theirs = results(model), results(resident)
+    assert torch.equal(ours, theirs) and (change is moved_away_and_back or not torch.equal(ours[0], ours[-1]))
+    assert_same_state(model, resident), handle.remove(), assert_same_state(model, resident)
+
+
+@pytest.mark.parametrize(
+    "change", [set_, merge, replaced, assigned, converted, moved_away_and_back, rebound_in_a_call]
+)
+def test_changed_weights_stream_again_within_the_budget(device, change):
+    model, _, x = twins(lambda: Stack(4), device)
+    handle = offload(model, device, 2 * LAYER)
+    model(x), change(model), model(x)
+    seen, total = (
+        note_mirrored(it.up for it in model.layers),
+        sum(it.nbytes for it in set(model.parameters())),
+    )
+    model(x)
+    assert all(seen) and handle.stats()["peak"] <= 2 * LAYER and handle.stats()["pinned"] == total
+
+
+def test_copies_are_models_of_their_own(device):
+    model, resident, x = twins(Stack, device)
+    offload(model, device), torch.save(model, file := io.BytesIO())
+    shorter, deep = copy.copy(model), copy.deepcopy(model)
+    shorter._modules = {"layers": model.layers[:3]}
+    loaded = torch.load(io.BytesIO(file.getvalue()), weights_only=False)
+    assert torch.equal(shorter(x), resident(x, range(3)))
+    weight(model).zero_()
+    assert torch.equal(deep(x), resident(x)) and torch.equal(loaded(x), resident(x))
+
+
+def test_a_change_of_memory_format_holds(device):
+    model, resident, _ = twins(lambda: nn.Sequential(*(nn.Conv2d(8, 8, 3) for _ in range(4))), device)
+    handle, x = offload(model, device), torch.rand(1, 8, 12, 12, device=device)
+    ours, theirs = (each.to(memory_format=torch.channels_last)(x) for each in (model, resident))
+    assert torch.equal(ours, theirs) and ours.stride() == theirs.stride() and handle.stats()["on_device"] == 0
+
+
+@pytest.mark.parametrize("how", ["load_state_dict", "data", "in place"])
+def test_no_write_is_lost_and_no_read_is_wrong_while_another_thread_runs_the_model(device, how):
+    model, _, x = twins(lambda: Stack(3), device)
+    _, is_done, calls = offload(model, device), threading.Event(), []
+
+    def keep_running():
+        while not is_done.is_set():
+            with torch.set_grad_enabled(len(calls) % 20 > 10):
+                calls.append(model(x).shape)
+
+    running, value = ThreadPoolExecutor(1).submit(keep_running), 0
+    try:
+        while (value := value + 1) < 1000 or len(calls) < 60 and not running.done():
+            if how == "load_state_dict":
+                model.load_state_dict(
+                    {name: torch.full(it.shape, value) for name, it in model.named_parameters()}
+                )
+            else:
+                [(each.data if how == "data" else each).fill_(value) for each in model.parameters()]
+            assert all(bool((each == value).all()) for each in model.parameters())
+    finally:
+        is_done.set(), running.result()
+
+
+def test_threads_that_need_each_others_weights_do_not_deadlock(device):
+    (first, resident, x), (second, _, _) = (twins(Stack, device) for _ in range(2))
+    threads, shared = ThreadPoolExecutor(4), (first.layers[0], resident.layers[0])
+    for model, child in zip((first, resident), shared, strict=True):
+        through_pool = lambda _, __, out, child=child: threads.submit(child, out).result(20)  # noqa: E731
+        model.layers[3].register_forward_hook(through_pool)
+    offload(first, device, LAYER), offload(second, device, LAYER)
+    work = lambda a, b: [(a(x), weight(a) - weight(b))[1].any() for _ in range(20)]  # noqa: E731
+    both = threads.submit(work, first, second), threads.submit(work, second, first)
+    assert not any(any(each.result(60)) for each in both) and torch.equal(first(x), resident(x))
