@@ -265,12 +265,12 @@ def training() -> None:
 
 
 def same_bits() -> None:
-    """Twenty steps with deterministic algorithms, which need CUBLAS_WORKSPACE_CONFIG=:4096:8, and then 200."""
+    """20 steps with deterministic algorithms, which need CUBLAS_WORKSPACE_CONFIG=:4096:8. Then 200."""
 
     def tuned_flux() -> tuple[Any, dict[str, Work]]:
         model, works = flux(lambda it: it.enable_gradient_checkpointing())
         del model.transformer_blocks[1:], model.single_transformer_blocks[3:]
-        return model, {"20 steps": stepping(adapt(model, ("to_q", "to_v")), *works.values(), 20)}
+        return model, {"20 steps": stepping(adapt(model, ("to_q", "to_v")), works["a step of 1"], 20)}
 
     torch.use_deterministic_algorithms(True)
     for name, make in {

@@ -122,7 +122,7 @@ def test_quantized_weights_stream_and_count_at_their_real_size(device, quantize,
     assert figures["uploaded"] == 3 * figures["pinned"]
     handle.remove()
     assert all(each.device.type == "cpu" for each in model.state_dict().values())
-    assert torch.equal(model.to(device)(x), resident(x))
+    assert offload(model, device, "1GiB").stats()["pinned"] == 0 and torch.equal(model(x), resident(x))
 
 
 def llama(**options):

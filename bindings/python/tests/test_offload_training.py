@@ -284,3 +284,13 @@ def test_few_tokens_read_experts_and_embeddings_in_place_and_many_mirror_the_exp
                 ours[0], theirs[0], rtol=0 if device == "cpu" else 1e-3, atol=0 if device == "cpu" else 1e-3
             )
     assert handle.stats()["peak"] <= handle.stats()["budget"]
+
+
+def test_nothing_grows_over_two_hundred_steps(device):
+    model, _, x = twins(lambda: Stack(3), device)
+    adapt(model, "cpu"), offload(model, device)
+    held = []
+    for _ in range(2):
+        [train(model, x, WAYS["recomputed"]) for _ in range(33)]
+        gc.collect(), held.append((len(gc.get_objects()), pinpool.stats()["models"]))
+    assert held[1][0] - held[0][0] < 100 and held[1][1] == held[0][1]

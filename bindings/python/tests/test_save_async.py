@@ -261,7 +261,7 @@ def test_a_child_that_is_forked_during_a_save_does_not_keep_its_file(tmp_path, m
 def test_emptying_pytorchs_pinned_cache_frees_what_idle_saves_keep(tmp_path):
     program = """
         import torch, pinpool.torch
-        pinpool.torch.save_async(torch.ones(1 << 24).cuda(), "a.pt").result()
+        pinpool.torch.save_async(torch.ones(63 << 18).cuda(), "a.pt").result()
         for _ in range(2):
             print(pinpool.stats()["saves"]["pinned"] >> 20)
             torch._C._host_emptyCache()

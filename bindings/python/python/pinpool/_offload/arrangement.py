@@ -128,6 +128,9 @@ class Arrangement:
         self.streamer = weakref.ref(streamer)
         self.convert(self.device)
         self.arrange(streamer, True)
+        homes.return_freed_memory()
+        for model in self.parts().values() if streamer.stages else ():
+            modules.forget_compiled(model)
 
     def convert(self, device: torch.device) -> None:
         """Has tensors that must move themselves do so, a module at a time, since they may not all fit."""
@@ -156,7 +159,7 @@ class Arrangement:
         plainly(lambda: self.attach(streamer))
         streamer.has_changed = plainly(lambda: _Changes(self, streamer))
         for bundle in streamer.bundles:
-            bundle.idle_references = next(bundle.references())
+            bundle.fewest_references = next(bundle.references())
 
     def move(self, streamer: Streamer, is_first: bool) -> None:
         # The leaves that the program has replaced would count as its aliases.
@@ -173,7 +176,7 @@ class Arrangement:
             item.can_move = homes_of.get(weight) not in stuck
         plan = census.new_plan()
         if self.given is None:
-            self.budget = census.fixed + plan.usual()
+            self.budget = max(self.budget, census.fixed + plan.usual())
         else:
             plan.fill(self.given - census.fixed)
 

@@ -4,6 +4,7 @@ The GPU reaches that memory over the link, so any code can read and write the we
 rightly.
 """
 
+import ctypes
 import itertools
 import os
 import sys
@@ -42,6 +43,12 @@ def synchronize(device: torch.device) -> None:
         torch.cuda.synchronize(device)
 
 
+def return_freed_memory() -> None:
+    """glibc keeps the memory of freed tensors of up to 32 MiB, which can be a fifth of a model."""
+    if sys.platform == "linux" and (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)):
+        trim(0)
+
+
 class Bundle:
     """Weights that the same layers need. They lie together, and so cross the link in one copy."""
 
@@ -75,7 +82,7 @@ class Bundle:
             if leaf.holder is None
         ]
         # How many references there are to its tensors when no operation is using them.
-        self.idle_references = sys.maxsize
+        self.fewest_references, self.usual_references = sys.maxsize, dict[tuple[str, bool], int]()
 
     def references(self) -> Iterator[int]:
         """Yields one count of all references to its tensors and storages, as of when that is asked for."""

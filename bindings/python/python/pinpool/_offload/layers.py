@@ -13,7 +13,7 @@ from .plan import Kind
 # A smaller table is not worth a rule of its own.
 _LARGE_TABLE = 1 << 20
 # With this many picks for each expert, reading in place takes as long as the link needs for them all.
-_PICKS_PER_EXPERT = 1
+_PICKS_PER_EXPERT = 2.25
 _LISTS = (nn.ModuleList, nn.ModuleDict, nn.Sequential)
 # These give their children's weights to one fused call, and never call those children.
 _FUSED = (nn.MultiheadAttention, nn.TransformerEncoderLayer, nn.RNNBase)

@@ -201,8 +201,7 @@ class Streamer:
         if bundle not in self.mirrors:
             self.watch(bundle)
             # An operation that started before the tripwire was set must end before the upload.
-            bundle.idle_references = min(bundle.idle_references, *bundle.references())
-            when_unused(bundle, operator.methodcaller("__call__"), self.is_in_graph(bundle))
+            when_unused(bundle, operator.methodcaller("__call__"), self.is_in_graph(bundle), "upload")
             self.mirrors[bundle] = Mirror(bundle, self.link)
             self.count()
             self.figures.uploaded += bundle.size
@@ -218,7 +217,7 @@ class Streamer:
                 bundle.take_up_rebound()
                 if bundle in self.expected and self.can_watch(bundle):
                     self.watch(bundle)
-                when_unused(bundle, mirror.release, self.is_in_graph(bundle))
+                when_unused(bundle, mirror.release, self.is_in_graph(bundle), "release")
                 if bundle.has_host_views():
                     self.link.current().synchronize()
             if not (mirror and mirror.is_uploaded and bundle in self.expected and bundle in self.tripwires):
@@ -232,7 +231,7 @@ class Streamer:
     def close(self, bundle: Bundle) -> None:
         if bundle in self.mirrors:
             if self.mirrors[bundle].switch.is_engaged:
-                when_unused(bundle, self.mirrors[bundle].release, True)
+                when_unused(bundle, self.mirrors[bundle].release, True, "release")
             self.mirrors[bundle].close()
             del self.mirrors[bundle]
         self.stop_watching(bundle)

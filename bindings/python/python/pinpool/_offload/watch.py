@@ -2,9 +2,11 @@
 
 import functools
 import itertools
+import operator
 import sys
 import threading
 import time
+import types
 from collections.abc import Callable
 from typing import Any
 
@@ -19,7 +21,7 @@ _WAITING = ("threading.py", "queue.py", "selectors.py", "connection.py", "future
 # Longer than a thread is kept off its core, and short enough to pay once for a reference that stays.
 _PATIENCE = 0.1
 # Autograd's references come and go in every call.
-_PATIENCE_IN_A_GRAPH = 0.002
+_PATIENCE_IN_A_GRAPH = 0.005
 
 
 class Tripwire:
@@ -81,21 +83,34 @@ def _watched(kind: Any) -> Any:
     )
 
 
-def when_unused(bundle: Bundle, step: Callable[[Callable[[], bool]], bool], is_in_graph: bool) -> None:
+def when_unused(
+    bundle: Bundle, step: Callable[[Callable[[], bool]], bool], is_in_graph: bool, moment: str
+) -> None:
     """Takes a step at a moment when no other thread is in an operation on the bundle's weights.
 
     PyTorch releases the GIL between reading a tensor's address and using it, but whoever does that holds a
-    reference meanwhile. The step is given a check of those, which runs no Python and so keeps the GIL.
-    References can also be there to stay, so the wait is bounded, except for a `load_state_dict`.
+    reference meanwhile. So this waits until there are no more references than is usual at this `moment`. The
+    step is given a check of that, which runs no Python and so keeps the GIL. A reference can also be there to
+    stay, so the wait is bounded, except for a `load_state_dict`.
     """
     deadline, fewest = time.monotonic() + (_PATIENCE_IN_A_GRAPH if is_in_graph else _PATIENCE), sys.maxsize
-    while not step(functools.partial(any, map(bundle.idle_references.__ge__, bundle.references()))):
-        fewest = min(fewest, *bundle.references())
-        codes = [it.f_code for thread, it in sys._current_frames().items() if thread != threading.get_ident()]
-        is_loading = any(code.co_name == "_load_from_state_dict" for code in codes)
-        if all(code.co_filename.endswith(_WAITING) for code in codes):
-            bundle.idle_references = max(bundle.references())
-        elif time.monotonic() > deadline and not is_loading:
-            bundle.idle_references, fewest = fewest, sys.maxsize
-        else:
-            time.sleep(5e-5)
+    usual = bundle.usual_references.get((moment, is_in_graph), bundle.fewest_references)
+    while True:
+        fewest = min(fewest, now := next(bundle.references()))
+        frames = [it for thread, it in sys._current_frames().items() if thread != threading.get_ident()]
+        if all(frame.f_code.co_filename.endswith(_WAITING) for frame in frames):
+            usual = now
+        elif time.monotonic() > deadline:
+            usual, fewest, deadline = fewest, sys.maxsize, time.monotonic() + _PATIENCE_IN_A_GRAPH
+        usual, is_loading = min(usual, now), any(_is_loading(frame, bundle) for frame in frames)
+        del frames
+        if not is_loading and step(functools.partial(any, map(usual.__ge__, bundle.references()))):
+            bundle.usual_references[moment, is_in_graph] = usual
+            return
+        time.sleep(5e-5)
+
+
+def _is_loading(frame: types.FrameType, bundle: Bundle) -> bool:
+    """A copy from the host waits for the GPU before it writes, which can take any time."""
+    is_load = frame.f_code is private.load_module.__code__
+    return is_load and any(map(operator.is_, bundle.tops, itertools.repeat(frame.f_locals.get("param"))))

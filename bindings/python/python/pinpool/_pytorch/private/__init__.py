@@ -29,6 +29,7 @@ _NAMES = {
     "backward_pass": "torch._C:_current_graph_task_id",
     "after_backward_pass": "torch.autograd:Variable._execution_engine.queue_callback",
     "skip_frame": "torch._dynamo.decorators:skip",
+    "load_module": "torch.nn:Module._load_from_state_dict",
     "call_module": "torch.nn:Module._call_impl",
     "convert_module": "torch.nn:Module._apply",
     "NoFunctionModes": "torch._C:DisableTorchFunction",

@@ -9,6 +9,7 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
+import torch
 from torch import nn
 
 from .. import private
@@ -25,7 +26,7 @@ class Interceptor:
 
 
 def require() -> None:
-    private.require("call_module", "convert_module", "skip_frame")
+    private.require("call_module", "convert_module", "load_module", "skip_frame")
     for name in {_SLOT, "_forward_hooks_with_kwargs"}.difference(dir(nn.Identity())):
         raise private.missing(f"torch.nn.Module.{name}")
 
@@ -43,6 +44,12 @@ def intercept(module: nn.Module, interceptor: Interceptor | None, stops_compiler
     # The compiler goes straight to `forward`, unless one of the tables of hooks has an entry.
     marks = vars(module).get("_forward_hooks_with_kwargs", {})
     marks.update({_NO_HOOK: True}) if stops_compiler else marks.pop(_NO_HOOK, None)
+
+
+def forget_compiled(model: nn.Module) -> None:
+    """Has the compiler start afresh if it has traced this model, since its graphs would skip our calls."""
+    if any(hasattr(each, "_dynamo_static_input_type") for each in model.parameters()):
+        torch.compiler.reset()
 
 
 @functools.cache
