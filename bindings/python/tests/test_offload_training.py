@@ -2,6 +2,7 @@
 
 import copy
 import functools
+import gc
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -9,6 +10,7 @@ from conftest import HERE, run
 
 torch = pytest.importorskip("torch")
 
+import pinpool  # noqa: E402
 from offloading import (  # noqa: E402
     BUDGETS,
     LAYER,

@@ -52,7 +52,14 @@ def offload(
     devices.refuse_capture(target, "offloading a model")
     modules.require()
     private.require(
-        "is_wrapper", "use_count", "version", "set_data", "backward_pass", "after_backward_pass", "leaves"
+        "is_wrapper",
+        "use_count",
+        "tensor_count",
+        "version",
+        "set_data",
+        "backward_pass",
+        "after_backward_pass",
+        "leaves",
     )
     storages.plainly(lambda: storages.address_slot(torch.UntypedStorage()))
 

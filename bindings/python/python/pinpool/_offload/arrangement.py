@@ -158,8 +158,8 @@ class Arrangement:
         plainly(lambda: self.move(streamer, is_first))
         plainly(lambda: self.attach(streamer))
         streamer.has_changed = plainly(lambda: _Changes(self, streamer))
-        for bundle in streamer.bundles:
-            bundle.fewest_references = next(bundle.references())
+        for users in streamer.users.values():
+            users.settle()
 
     def move(self, streamer: Streamer, is_first: bool) -> None:
         # The leaves that the program has replaced would count as its aliases.

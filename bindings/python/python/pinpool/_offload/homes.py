@@ -9,7 +9,6 @@ import itertools
 import os
 import sys
 import weakref
-from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -81,15 +80,6 @@ class Bundle:
             for leaf in leaves
             if leaf.holder is None
         ]
-        # How many references there are to its tensors when no operation is using them.
-        self.fewest_references, self.usual_references = sys.maxsize, dict[tuple[str, bool], int]()
-
-    def references(self) -> Iterator[int]:
-        """Yields one count of all references to its tensors and storages, as of when that is asked for."""
-        counts = itertools.chain(
-            map(sys.getrefcount, self.leaves + self.tops), storages.counts(self.storages)
-        )
-        return map(sum, [counts])
 
     def versions(self) -> list[Any]:
         return [private.version(each) for each in self.leaves + self.tops if not each.is_inference()]

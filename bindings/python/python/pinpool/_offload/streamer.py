@@ -4,7 +4,6 @@ Nothing here is needed for a right result. A layer that gets no mirror reads its
 """
 
 import dataclasses
-import operator
 import os
 import sys
 import threading
@@ -17,7 +16,7 @@ from .._pytorch.private.storages import plainly
 from .homes import Bundle
 from .link import Link, Mirror
 from .order import Order
-from .watch import Tripwire, when_unused
+from .watch import Tripwire, Users
 
 # A thread stops waiting for its turn if the model has made no step for this many seconds.
 _STALLED = 1.0
@@ -68,6 +67,7 @@ class Streamer:
         self.visits: dict[Visit, None] = {}
         self.mirrors: dict[Bundle, Mirror] = {}
         self.tripwires: dict[Bundle, Tripwire] = {}
+        self.users: dict[Bundle, Users] = {}
         self.expected: list[Bundle] = []
         self.steps = 0
         # Whether the latest router had so many tokens that its experts are mirrored. Each way has its order.
@@ -80,6 +80,8 @@ class Streamer:
     def assign(self, stages: list[Stage], firsts: dict[Hashable, list[Stage]], room: int) -> None:
         """`firsts` has the stages below each scope. No mirror may be left."""
         self.stages, self.room = {stage.key: stage for stage in stages}, room
+        together: weakref.WeakSet[Users] = weakref.WeakSet()
+        self.users = {bundle: Users(bundle, together) for stage in stages for bundle in stage.bundles}
         for is_crowded, order in self.orders.items():
             keys = [stage.key for stage in stages if is_crowded or not stage.is_expert]
             order.guesses = {(key, False): (after, False) for key, after in zip(keys, keys[1:], strict=False)}
@@ -194,14 +196,11 @@ class Streamer:
             self.tripwires[bundle].clear()
             del self.tripwires[bundle]
 
-    def is_in_graph(self, bundle: Bundle) -> bool:
-        return bool(self.cursors) or bool(bundle.hooks)
-
     def fetch(self, bundle: Bundle) -> None:
         if bundle not in self.mirrors:
             self.watch(bundle)
             # An operation that started before the tripwire was set must end before the upload.
-            when_unused(bundle, operator.methodcaller("__call__"), self.is_in_graph(bundle), "upload")
+            self.users[bundle].when_gone(lambda is_safe: is_safe())
             self.mirrors[bundle] = Mirror(bundle, self.link)
             self.count()
             self.figures.uploaded += bundle.size
@@ -217,7 +216,7 @@ class Streamer:
                 bundle.take_up_rebound()
                 if bundle in self.expected and self.can_watch(bundle):
                     self.watch(bundle)
-                when_unused(bundle, mirror.release, self.is_in_graph(bundle), "release")
+                self.users[bundle].when_gone(mirror.release)
                 if bundle.has_host_views():
                     self.link.current().synchronize()
             if not (mirror and mirror.is_uploaded and bundle in self.expected and bundle in self.tripwires):
@@ -226,12 +225,12 @@ class Streamer:
 
     def can_watch(self, bundle: Bundle) -> bool:
         """The tripwire does not see the program's own views. Those in autograd's graphs are only read."""
-        return not bundle.has_host_views() and (self.is_in_graph(bundle) or not bundle.is_aliased())
+        return not bundle.has_host_views() and bool(self.cursors or bundle.hooks or not bundle.is_aliased())
 
     def close(self, bundle: Bundle) -> None:
         if bundle in self.mirrors:
             if self.mirrors[bundle].switch.is_engaged:
-                when_unused(bundle, self.mirrors[bundle].release, True, "release")
+                self.users[bundle].when_gone(self.mirrors[bundle].release)
             self.mirrors[bundle].close()
             del self.mirrors[bundle]
         self.stop_watching(bundle)

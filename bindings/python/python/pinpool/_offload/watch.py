@@ -7,6 +7,7 @@ import sys
 import threading
 import time
 import types
+import weakref
 from collections.abc import Callable
 from typing import Any
 
@@ -14,14 +15,14 @@ import torch
 from torch import nn
 
 from .._pytorch import private
+from .._pytorch.private import storages
 from .homes import Bundle
 
 # A thread whose innermost frame is in one of these files is waiting, and is in no operation.
 _WAITING = ("threading.py", "queue.py", "selectors.py", "connection.py", "futures/thread.py", "attach.py")
-# Longer than a thread is kept off its core, and short enough to pay once for a reference that stays.
-_PATIENCE = 0.1
-# Autograd's references come and go in every call.
-_PATIENCE_IN_A_GRAPH = 0.005
+# How long a new name is waited out, and a new view: far longer than an operation takes, even on a busy
+# machine. A program names all weights at once, so that is paid once. Views are paid for by each layer.
+_FOR_A_NAME, _FOR_A_VIEW, _LOOKS = 0.5, 0.03, 30
 
 
 class Tripwire:
@@ -83,34 +84,67 @@ def _watched(kind: Any) -> Any:
     )
 
 
-def when_unused(
-    bundle: Bundle, step: Callable[[Callable[[], bool]], bool], is_in_graph: bool, moment: str
-) -> None:
-    """Takes a step at a moment when no other thread is in an operation on the bundle's weights.
+class Users:
+    """Finds moments at which no other thread is in an operation on a bundle's weights.
 
-    PyTorch releases the GIL between reading a tensor's address and using it, but whoever does that holds a
-    reference meanwhile. So this waits until there are no more references than is usual at this `moment`. The
-    step is given a check of that, which runs no Python and so keeps the GIL. A reference can also be there to
-    stay, so the wait is bounded, except for a `load_state_dict`.
+    PyTorch releases the GIL between reading a tensor's address and using it, but whoever does that has a name
+    for the tensor meanwhile, or a view of it. So this waits until there are only the usual numbers of both.
+    Autograd's views come and go, so several numbers of those are usual. A new name or view may be there to
+    stay, and becomes usual if it outlasts the wait.
     """
-    deadline, fewest = time.monotonic() + (_PATIENCE_IN_A_GRAPH if is_in_graph else _PATIENCE), sys.maxsize
-    usual = bundle.usual_references.get((moment, is_in_graph), bundle.fewest_references)
-    while True:
-        fewest = min(fewest, now := next(bundle.references()))
-        frames = [it for thread, it in sys._current_frames().items() if thread != threading.get_ident()]
-        if all(frame.f_code.co_filename.endswith(_WAITING) for frame in frames):
-            usual = now
-        elif time.monotonic() > deadline:
-            usual, fewest, deadline = fewest, sys.maxsize, time.monotonic() + _PATIENCE_IN_A_GRAPH
-        usual, is_loading = min(usual, now), any(_is_loading(frame, bundle) for frame in frames)
-        del frames
-        if not is_loading and step(functools.partial(any, map(usual.__ge__, bundle.references()))):
-            bundle.usual_references[moment, is_in_graph] = usual
-            return
-        time.sleep(5e-5)
+
+    def __init__(self, bundle: Bundle, all_of_the_model: "weakref.WeakSet[Users]") -> None:
+        self.tensors, self.storages, self.all = bundle.leaves + bundle.tops, bundle.storages, all_of_the_model
+        self.all.add(self)
+        self.names, self.views = sys.maxsize, set[int]()
+
+    def settle(self) -> None:
+        """Takes what there is now as usual."""
+        self.names, views, _ = self.count()
+        self.views = {views}
+
+    def count(self) -> tuple[int, int, int]:
+        """The names, the views, and the sum that `unchanged` checks."""
+        references, views = sum(map(sys.getrefcount, self.tensors)), sum(storages.counts(self.storages))
+        # PyTorch keeps one reference for all of its own, such as autograd's.
+        return (
+            references - sum(count > 1 for count in map(private.tensor_count, self.tensors)),
+            views,
+            references + views,
+        )
+
+    def unchanged(self, total: int) -> Callable[[], bool]:
+        """A function for one call. It runs no Python, and so its caller keeps the GIL."""
+        counts = itertools.chain(map(sys.getrefcount, self.tensors), storages.counts(self.storages))
+        return functools.partial(any, map(total.__eq__, map(sum, [counts])))
+
+    def when_gone(self, step: Callable[[Callable[[], bool]], bool]) -> None:
+        """Tries a step until it succeeds. It is given a last check to make."""
+        start, seen = time.monotonic(), []
+        while True:
+            names, views, total = self.count()
+            frames = [it for thread, it in sys._current_frames().items() if thread != threading.get_ident()]
+            is_alone = all(frame.f_code.co_filename.endswith(_WAITING) for frame in frames)
+            is_loading = any(_is_loading(frame, self.tensors) for frame in frames)
+            del frames
+            seen.append((names, views))
+            if is_alone:
+                self.names = names
+                self.views.add(views)
+            elif len(seen) > _LOOKS and not is_loading:
+                is_named, waited = min(seen)[0] > self.names, time.monotonic() - start
+                if waited > (_FOR_A_NAME if is_named else _FOR_A_VIEW):
+                    for each in self.all if is_named else ():
+                        each.names = sys.maxsize
+                    self.views.add(min(seen)[1])
+                    start, seen = time.monotonic(), []
+            self.names = min(self.names, names)
+            if names == self.names and views in self.views and not is_loading and step(self.unchanged(total)):
+                return
+            time.sleep(5e-5)
 
 
-def _is_loading(frame: types.FrameType, bundle: Bundle) -> bool:
+def _is_loading(frame: types.FrameType, tensors: list[torch.Tensor]) -> bool:
     """A copy from the host waits for the GPU before it writes, which can take any time."""
     is_load = frame.f_code is private.load_module.__code__
-    return is_load and any(map(operator.is_, bundle.tops, itertools.repeat(frame.f_locals.get("param"))))
+    return is_load and any(map(operator.is_, tensors, itertools.repeat(frame.f_locals.get("param"))))

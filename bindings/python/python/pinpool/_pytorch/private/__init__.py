@@ -24,6 +24,7 @@ _NAMES = {
     "storage_at": "torch._C:_construct_storage_from_data_pointer",
     "use_count": "torch._C:_storage_Use_Count",
     "storage_handle": "torch._C:StorageBase._cdata.__get__",
+    "tensor_count": "torch._C:TensorBase._use_count",
     "version": "torch._C:TensorBase._version.__get__",
     "set_data": "torch._C:TensorBase.data.__set__",
     "backward_pass": "torch._C:_current_graph_task_id",
