@@ -2,9 +2,15 @@
 
 import logging
 import os
+import socket
+import subprocess
+import sys
+import textwrap
 import time
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
+from conftest import HERE
 
 torch = pytest.importorskip("torch")
 lightning = pytest.importorskip("lightning")
@@ -90,3 +96,36 @@ def test_an_old_checkpoint_stays_until_its_successor_has_landed_and_if_that_fail
     with pytest.raises(OSError):
         io.teardown()
     assert os.listdir(tmp_path) == ["new"]
+
+
+def test_every_rank_finds_the_checkpoint_once_fit_has_returned(tmp_path):
+    program = """
+        import os, time, lightning, pinpool.lightning
+        from test_lightning import Model, ModelCheckpoint, queue
+        land = queue.Queue.land
+        queue.Queue.land = lambda *both: time.sleep(1) or land(*both)
+        quiet = dict.fromkeys(["logger", "enable_progress_bar", "enable_model_summary"], False)
+        options = dict(accelerator="cpu", strategy="ddp", devices=2, max_steps=1)
+        cluster = lightning.fabric.plugins.environments.LightningEnvironment()
+        plugins = [pinpool.lightning.CheckpointIO(), cluster]
+        keeper = ModelCheckpoint(".", "only", every_n_train_steps=1)
+        lightning.Trainer(plugins=plugins, callbacks=keeper, **options, **quiet).fit(Model(), range(9))
+        print(os.path.exists("only.ckpt"))
+    """
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        address = {
+            "MASTER_ADDR": "127.0.0.1",
+            "MASTER_PORT": str(free.getsockname()[1]),
+            "GLOO_SOCKET_IFNAME": "lo",
+        }
+
+    def rank(number):
+        command, variables = (
+            [sys.executable, "-c", textwrap.dedent(program)],
+            HERE | address | {"LOCAL_RANK": number},
+        )
+        return subprocess.run(
+            command, cwd=tmp_path, env=variables, capture_output=True, text=True, timeout=200
+        )
+
+    assert [each.stdout.split()[-1:] for each in ThreadPoolExecutor().map(rank, "01")] == [["True"]] * 2

@@ -1,6 +1,7 @@
 """Whatever a program does to an offloaded model, it gets the resident model's result."""
 
 import copy
+import functools
 import io
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -109,6 +110,19 @@ def view_kept_from_a_call(model):
 
 
 @program
+def exports_kept_from_a_call(model):
+    kept, is_on_host = [], weight(model).is_cpu
+    inside(model, 1, lambda: kept or kept.append(torch.from_dlpack(weight(model).detach())))
+    inside(
+        model,
+        2,
+        lambda: kept[1:] or is_on_host and kept.append(torch.from_numpy(weight(model, 2).numpy(force=True))),
+    )
+    model.layers[3].register_forward_hook(lambda _, __, out: out @ sum(kept))
+    return lambda: [each.mul_(2) for each in kept]
+
+
+@program
 def running_statistics(model):
     up, down = model.layers[1].up, model.layers[1].down
     down.bias.abs_()
@@ -213,6 +227,53 @@ def test_changed_weights_stream_again_within_the_budget(device, change):
     )
     model(x)
     assert all(seen) and handle.stats()["peak"] <= 2 * LAYER and handle.stats()["pinned"] == total
+
+
+def test_a_conversion_keeps_to_the_budget_and_a_weight_streams_again_when_its_alias_dies(device):
+    model, _, x = twins(Stack, device)
+    handle, is_streamed = offload(model, device), lambda it: not it.untyped_storage().resizable()  # noqa: E731
+    assert all(map(is_streamed, model.double().parameters())) and all(
+        map(is_streamed, model.float().parameters())
+    )
+    state = {name: each.clone() for name, each in model.named_parameters()}
+    model.load_state_dict(state, assign=True), model(x), state.clear(), model(x)
+    assert (handle.stats()["pinned"], handle.stats()["budget"]) == (8 * LAYER, 2 * LAYER)
+
+
+def test_what_outlives_its_model_goes_on_and_what_is_dropped_is_freed(device):
+    (first, resident, x), second = twins(Stack, device), Stack()
+    handle = offload([first, second], device)
+    with torch.enable_grad():
+        (loss := second.requires_grad_(False)(x.requires_grad_()).sum()).backward()
+    layers, first, second = first.layers, None, None
+    assert torch.equal(layers[0](x), resident.layers[0](x)) and handle.stats()["pinned"] == 8 * LAYER
+    handle.remove()
+    assert loss.grad_fn and all(it.is_cpu and it.untyped_storage().resizable() for it in layers.parameters())
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_layers_with_their_own_way_of_being_copied(device):
+    model, resident, x = twins(lambda: nn.ModuleList(nn.LSTM(WIDTH, WIDTH) for _ in range(3)), device)
+    offload(model, device)
+    copied, replica = copy.deepcopy(model), model[1]._replicate_for_data_parallel()
+    replica.forward = lambda x: x
+    assert torch.equal(copied[1](x)[0], resident[1](x)[0]) and replica(x) is x
+
+
+def test_an_alias_that_is_written_between_layers_while_a_graph_lives(device):
+    (model, resident, x), LateLink.reads_early = twins(Stack, device), True
+    offload(model, device)
+
+    @torch.enable_grad()
+    def result(model):
+        [functools.reduce(lambda x, layer: layer(x), model.layers, x) for _ in range(2)]
+        _kept, aliases, out = model(x), [layer.up.weight.data for layer in model.layers], x
+        for _ in range(2):
+            for layer, alias in zip(model.layers, aliases, strict=True):
+                out = layer(out + alias.mul_(0.9)[0])
+        return out
+
+    assert torch.equal(result(model), result(resident))
 
 
 def test_copies_are_models_of_their_own(device):

@@ -121,7 +121,12 @@ def test_the_backward_pass_fetches_ahead(device, way):
 def test_weights_that_nobody_froze_still_stream_and_get_the_right_gradients(device, budget):
     model, resident, x = twins(Stack, device)
     handle = offload(model, device, budget(model, device))
-    train(model, x), train(resident, x), assert_same_state(model, resident)
+    twice_in_autocast = torch.autocast(device, torch.bfloat16)(WAYS["twice"])
+    (
+        train(model, x, twice_in_autocast),
+        train(resident, x, twice_in_autocast),
+        assert_same_state(model, resident),
+    )
     with torch.enable_grad():
         ours, theirs = (torch.autograd.grad(it(x).sum(), list(it.parameters())) for it in (model, resident))
     assert all(map(torch.equal, ours, theirs)) and handle.stats()["peak"] <= handle.stats()["budget"]
@@ -135,6 +140,7 @@ def test_a_backward_pass_that_raises_loses_nothing(device):
     )
     with torch.enable_grad(), pytest.raises(ZeroDivisionError):
         model(x).sum().backward()
+    assert not any(map(is_mirrored, model.parameters()))
     hook.remove(), [each.mul_(0.5) for it in (model, resident) for each in it.parameters()]
     assert_same_state(model, resident)
     assert torch.equal(model(x), resident(x)) and handle.stats()["on_device"] == 0

@@ -230,6 +230,21 @@ def test_a_failure_that_nobody_asks_for_fails_the_next_save_or_the_program(
     assert result.stdout.replace("handlers ran", "").strip() == printed
 
 
+def test_a_signals_handler_may_wait_for_a_save_while_the_program_waits_for_another(tmp_path):
+    program = """
+        import os, signal, time, pinpool.torch
+        from pinpool.torch import save_async
+        write, hold_up = pinpool._checkpoint.files.write_bytes, lambda _: time.sleep(0.3)
+        pinpool._checkpoint.files.write_bytes = lambda *both: time.sleep(0.01) or write(*both)
+        signal.signal(signal.SIGALRM, lambda *_: print(save_async(0, "handler").result(20)))
+        save_async(1, "first").add_done_callback(hold_up), save_async(2, "second")
+        while not os.path.exists("first"):
+            time.sleep(0.005)
+        signal.setitimer(signal.ITIMER_REAL, 0.05), save_async(3, "second")
+    """
+    assert run(program, cwd=tmp_path) == "None" and load(tmp_path / "second") == 3
+
+
 def test_a_save_in_a_worker_that_is_then_killed_has_landed(tmp_path):
     program = """
         import multiprocessing, time, torch, pinpool.torch

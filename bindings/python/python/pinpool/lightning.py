@@ -3,6 +3,7 @@
 import functools
 import math
 import os
+import sys
 from typing import Any
 
 import fsspec
@@ -41,8 +42,13 @@ class CheckpointIO(TorchCheckpointIO):
         saves.add(queue.entry(local), 0, math.inf, lambda: remove_if_replaced)
 
     def teardown(self) -> None:
-        queue.current().finish()
-        queue.current().raise_unseen()
+        """Only the first rank saves, so the others wait for it here, unless the run has failed."""
+        saves, caller = queue.current(), sys._getframe(1).f_locals.get("self")
+        saves.off_the_main_thread(saves.finish)
+        # Lightning does not tell a plugin of its strategy, which alone knows the ranks that take part.
+        if hasattr(caller, "barrier") and not sys.exc_info()[0]:
+            caller.barrier()  # type: ignore[union-attr]
+        saves.raise_unseen()
 
 
 def _local(path: Any) -> str | None:

@@ -83,10 +83,17 @@ class Queue:
 
     def land_while(self, is_needed: Callable[[list[Job]], bool]) -> None:
         while (jobs := list(self.unlanded)) and is_needed(jobs):
-            self.land(jobs[0])
+            self.off_the_main_thread(self.land, jobs[0])
+
+    def off_the_main_thread(self, work: Callable[..., None], *arguments: object) -> None:
+        """A signal's handler may wait for a save, so the code that it interrupts must not be landing one."""
+        thread = threading.Thread(target=work, args=arguments, name="pinpool-save", daemon=False)
+        if threading.current_thread() is threading.main_thread() and self.announcer != threading.get_ident():
+            with contextlib.suppress(RuntimeError):
+                thread.start()
+        thread.join() if thread.ident else work(*arguments)
 
     def land(self, job: Job) -> None:
-        """After Ctrl-C the job is still queued, and starts again."""
         with self.landing:
             try:
                 if job.work:
@@ -117,7 +124,7 @@ class Queue:
     def raise_unseen(self) -> None:
         """Raises the first failure that neither the program nor a callback has asked for. All were logged."""
         if self.unseen():
-            self.finish()
+            self.off_the_main_thread(self.finish)
             jobs, self.failed = self.unseen(), []
             for job in jobs:
                 job.result()

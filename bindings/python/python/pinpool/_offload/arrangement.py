@@ -1,19 +1,20 @@
 """Putting a model's weights where the plan wants them, at the start and whenever the program changes them."""
 
 import functools
+import itertools
 import operator
 import sys
 import warnings
 import weakref
 from collections import Counter, defaultdict
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterator
 from typing import Any
 
 import torch
 from torch import nn
 
 from .._pytorch import private
-from .._pytorch.private import modules
+from .._pytorch.private import modules, storages
 from .._pytorch.private.storages import plainly
 from . import attach, homes, layers, weights
 from .homes import Bundle
@@ -35,7 +36,9 @@ class Census:
     def __init__(self, arrangement: "Arrangement", is_first: bool) -> None:
         parts, device = arrangement.parts(), arrangement.device
         named = {
-            module: (name, part) for part in reversed(parts) for name, module in parts[part].named_modules()
+            module: (name, parts[model])
+            for model in reversed(parts)
+            for name, module in model.named_modules()
         }
         self.modules, self.survey = list(named), Survey((name, module) for module, (name, _) in named.items())
         # A weight that the program has moved to another device stays there, as it would in any model.
@@ -53,7 +56,7 @@ class Census:
             own.update(dict.fromkeys(weight.modules, weight.size))
         room = float("inf") if arrangement.given is None else arrangement.given - self.fixed
         self.layers: dict[nn.Module, Layer] = {}
-        for model in parts.values():
+        for model in parts:
             self.layers |= Division(model, own.__getitem__, arrangement.is_named, room).layers
         holders = defaultdict(list)
         for layer in self.layers.values():
@@ -95,13 +98,20 @@ class Arrangement:
         )
         self.ranking, self.figures, self.budget = Ranking(len(models)), Figures(), budget or 0
         self.streamer: Callable[[], Streamer | None] = lambda: None
-        self.members: weakref.WeakSet[nn.Module] = weakref.WeakSet()
+        # Each module that has been part of the model, and of which part.
+        self.members: weakref.WeakKeyDictionary[nn.Module, int] = weakref.WeakKeyDictionary()
         # Once a graph or a trace has the weights' addresses, no weight may move.
         self.is_recorded = False
         self.has_warned = False
 
-    def parts(self) -> dict[int, nn.Module]:
-        return {part: model for part, each in enumerate(self.models) if (model := each()) is not None}
+    def parts(self) -> dict[nn.Module, int]:
+        """The outermost modules, and the part of each. What outlives its model, as after a merge, goes on."""
+        alive = {model: part for part, each in enumerate(self.models) if (model := each()) is not None}
+        if len(alive) < len(self.models):
+            left = {module: part for module, part in self.members.items() if part not in alive.values()}
+            inner = {child for module in (*left, *alive) for child in module.children()}
+            alive |= {module: part for module, part in left.items() if module not in inner}
+        return alive
 
     def can_leave(self, weight: Weight) -> bool:
         """Memory that PyTorch cannot resize is another library's."""
@@ -129,17 +139,34 @@ class Arrangement:
         self.convert(self.device)
         self.arrange(streamer, True)
         homes.return_freed_memory()
-        for model in self.parts().values() if streamer.stages else ():
+        for model in self.parts() if streamer.stages else ():
             modules.forget_compiled(model)
 
     def convert(self, device: torch.device) -> None:
         """Has tensors that must move themselves do so, a module at a time, since they may not all fit."""
-        for module in dict.fromkeys(each for model in self.parts().values() for each in model.modules()):
+        for module in dict.fromkeys(each for model in self.parts() for each in model.modules()):
             if any(weights.moves_itself(tensor) for _, tensor in weights.own_tensors(module)):
                 private.convert_module(module, functools.partial(_moved, device), recurse=False)
                 for weight in plainly(lambda: Survey([("", module)])).weights:  # noqa: B023
                     if weight.storage.device.type != "cpu":
                         plainly(functools.partial(weight.move_to, torch.device("cpu")))
+
+    def convert_within_budget(self, module: nn.Module, convert: Callable[[], object]) -> None:
+        """`model.half()` makes each new weight on the device, so the streamed ones go home at once."""
+        streamer = self.streamer()
+        own = lambda: plainly(lambda: Survey([("", module)]).weights)  # noqa: E731
+        streamed = (
+            {weight.name for weight in own() if _is_home(weight)} if streamer and not streamer.visits else ()
+        )
+        convert()
+        if streamer and streamed:
+            new = [
+                it
+                for it in own()
+                if it.name in streamed and it.storage.device == self.device and not _is_home(it)
+            ]
+            if new := list(filter(self.can_leave, new)):
+                streamer.bundles.append(plainly(lambda: Bundle(new, self.device)))
 
     def review(self, part: int, is_recording: bool) -> None:
         self.is_recorded |= is_recording
@@ -148,7 +175,7 @@ class Arrangement:
             self.refresh(streamer)
 
     def refresh(self, streamer: Streamer) -> None:
-        if len(self.parts()) == len(self.models) and plainly(lambda: streamer.has_changed(self)):
+        if plainly(lambda: streamer.has_changed(self)):
             self.arrange(streamer, False)
 
     def arrange(self, streamer: Streamer, is_first: bool) -> None:
@@ -158,12 +185,10 @@ class Arrangement:
         plainly(lambda: self.move(streamer, is_first))
         plainly(lambda: self.attach(streamer))
         streamer.has_changed = plainly(lambda: _Changes(self, streamer))
-        for users in streamer.users.values():
-            users.settle()
 
     def move(self, streamer: Streamer, is_first: bool) -> None:
         # The leaves that the program has replaced would count as its aliases.
-        streamer.tops = []
+        streamer.tops, streamer.held_back = [], []
         for number in range(len(streamer.bundles)):
             streamer.bundles[number].adopt([])
         census = Census(self, is_first)
@@ -176,7 +201,7 @@ class Arrangement:
             item.can_move = homes_of.get(weight) not in stuck
         plan = census.new_plan()
         if self.given is None:
-            self.budget = max(self.budget, census.fixed + plan.usual())
+            self.budget = census.fixed + plan.usual() or self.budget
         else:
             plan.fill(self.given - census.fixed)
 
@@ -228,7 +253,7 @@ class Arrangement:
         stages: list[Stage] = []
         below: dict[Hashable, list[Stage]] = defaultdict(list)
         # The modules whose calls are intercepted, and whether any weight in each is streamed.
-        calls = dict.fromkeys(self.parts().values(), False)
+        calls = dict.fromkeys(self.parts(), False)
         experts: Counter[nn.Module] = Counter()
         for layer in census.layers.values():
             parents = [it for it in layer.parents if not isinstance(it, nn.ModuleList | nn.ModuleDict)]
@@ -245,6 +270,9 @@ class Arrangement:
                 experts[parents[-1]] += next(stacked, 1)
         streamer.assign(stages, dict(below), self.budget - self.figures.staying)
         streamer.tops = census.survey.tops
+        streamer.held_back = [
+            weight.storage for weight in census.weights if weight.is_aliased and not _is_home(weight)
+        ]
 
         for module in {*self.members, *census.modules}:
             call = None
@@ -253,7 +281,9 @@ class Arrangement:
                 call.is_root = any(module is model() for model in self.models)
                 call.crowd = layers.crowd(module, experts[module]) if module in experts else None
             modules.intercept(module, call, calls.get(module, False))
-            self.members.add(module)
+            self.members[module] = census.parts[module] if module in census.parts else self.members[module]
+            if module in census.parts:
+                modules.around_conversion[module] = self.convert_within_budget
             if module not in offloaded:
                 offloaded[module] = attach.hook_state(module) if weights.own_tensors(module) else []
 
@@ -271,15 +301,17 @@ class Arrangement:
         if streamer := self.streamer():
             streamer.clear()
             streamer.assign([], {}, 0)
-            streamer.bundles, streamer.tops, streamer.has_changed = [], [], lambda _: False
+            streamer.bundles, streamer.tops, streamer.held_back = [], [], []
+            streamer.has_changed = lambda _: False
         for module in list(self.members):
             modules.intercept(module, None)
+            modules.around_conversion.pop(module, None)
             for hook in offloaded.get(module, ()):
                 hook.remove()
         homes.synchronize(self.device)
         host = torch.device("cpu")
         self.convert(host)
-        plainly(lambda: _bring_to(host, self.parts().values()))
+        plainly(lambda: _bring_to(host, self.parts()))
         for module in list(self.members):
             offloaded.pop(module, None)
         self.figures.staying = 0
@@ -327,19 +359,25 @@ class _Changes:
             streamer.tops,
             [leaf for bundle in streamer.bundles for leaf in bundle.leaves],
         )
-        self.form, self.references = self.now(arrangement), list(map(sys.getrefcount, self.tops))
+        self.held_back = streamer.held_back
+        self.form, self.references = self.now(arrangement), list(self.counts())
+
+    def counts(self) -> Iterator[int]:
+        """One falls when a weight is replaced, or when the alias dies that kept a weight on the device."""
+        return itertools.chain(map(sys.getrefcount, self.tops), storages.counts(self.held_back))
 
     def now(self, arrangement: Arrangement) -> object:
         forms = list(map(operator.attrgetter("dtype", "requires_grad", "is_cpu"), self.tops))
         return (
             _additions[0],
+            len(arrangement.members),
             list(arrangement.ranking.parts),
             forms,
             list(map(torch.Tensor.data_ptr, self.leaves)),
         )
 
     def __call__(self, arrangement: Arrangement) -> bool:
-        is_dropped = any(map(operator.lt, map(sys.getrefcount, self.tops), self.references))
+        is_dropped = any(map(operator.lt, self.counts(), self.references))
         return is_dropped or self.now(arrangement) != self.form
 
 

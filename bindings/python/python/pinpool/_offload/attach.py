@@ -2,6 +2,7 @@
 
 import functools
 import math
+import sys
 import weakref
 from collections.abc import Callable
 from typing import Any
@@ -10,7 +11,7 @@ import torch
 from torch import nn
 
 from .._pytorch import layouts, private
-from .._pytorch.private import modules
+from .._pytorch.private import modules, storages
 from .._pytorch.private.storages import plainly
 from . import homes
 from .streamer import Streamer, Visit
@@ -65,7 +66,11 @@ class Call(modules.Interceptor):
                 if self.is_root:
                     streamer.wait_for_turn()
                 if not streamer.visits:
-                    self.review(False)
+                    # A loop over bare layers is reviewed once a round.
+                    stage, last = None if self.is_root else streamer.stages.get(self.key), streamer.last_bare
+                    streamer.last_bare = stage.number if stage else sys.maxsize
+                    if not stage or stage.number <= last:
+                        self.review(False)
             visits.append(visit := Visit(takes_turn=self.is_root and not is_backward))
             streamer.visits[visit] = None
             if self.crowd is not None:
@@ -80,17 +85,22 @@ class Call(modules.Interceptor):
                     streamer.hold_for_backward(stage) if is_backward else streamer.hold(visit, stage, False)
                 )
             )
-            # Autocast would keep a converted copy of each weight that is trainable.
-            if any(top.requires_grad for bundle in stage.bundles for top in bundle.tops):
+            if torch.is_grad_enabled():
+                visit.users = {bundle: storages.users(bundle.storages) for bundle in stage.bundles}
+            # Autocast would keep a converted copy of each trainable weight. Gradients are summed through
+            # those.
+            elif any(top.requires_grad for bundle in stage.bundles for top in bundle.tops):
                 torch.set_autocast_cache_enabled(False)
 
     def follow(self, visits: list[Visit], result: Any, args: Any, kwargs: dict[str, Any]) -> None:
         """Has the layer's weights mirrored again when a backward pass comes to its outputs."""
         stage = self.streamer.stages.get(self.key)
         if visits and stage and torch.is_grad_enabled() and (self.streamer.is_crowded or not stage.is_expert):
-            nodes = _nodes(result) - _nodes((args, kwargs))
-            hook = functools.partial(_on_backward, self.streamer, self.key, self.streamer.is_crowded)
-            for node in nodes:
+            hook = _Backward(self.streamer, self.key)
+            hook.views = {
+                id(it): storages.users(it.storages) - users for it, users in visits[0].users.items()
+            }
+            for node in _nodes(result) - _nodes((args, kwargs)):
                 node.register_prehook(hook)
             for bundle in stage.bundles:
                 bundle.hooks.add(hook)
@@ -104,11 +114,21 @@ class Call(modules.Interceptor):
                 self.streamer.link.current().synchronize()
 
 
-def _on_backward(streamer: Streamer, key: int, is_crowded: bool, _gradients: object) -> None:
-    with streamer.lock:
-        if (stage := streamer.stages.get(key)) and not streamer.link.is_capturing():
-            streamer.is_crowded = is_crowded
-            plainly(lambda: streamer.hold_for_backward(stage))
+class _Backward:
+    """A hook on a layer's outputs. A loss that the program keeps must not keep the model."""
+
+    def __init__(self, streamer: Streamer, key: int) -> None:
+        self.streamer, self.key, self.is_crowded = weakref.ref(streamer), key, streamer.is_crowded
+        # For each bundle's id, how many views of it the call has left with autograd.
+        self.views: dict[int, int] = {}
+
+    def __call__(self, _gradients: object) -> None:
+        self.views = {}
+        if (streamer := self.streamer()) and not streamer.link.is_capturing():
+            with streamer.lock:
+                if stage := streamer.stages.get(self.key):
+                    streamer.is_crowded = self.is_crowded
+                    plainly(lambda: streamer.hold_for_backward(stage))
 
 
 def _nodes(values: Any) -> set[Any]:

@@ -85,7 +85,9 @@ class Bundle:
         return [private.version(each) for each in self.leaves + self.tops if not each.is_inference()]
 
     def is_aliased(self) -> bool:
-        return storages.users(self.storages) > len(self.leaves)
+        """Whether there is a view of a weight that autograd has not saved."""
+        saved: int = sum(hook.views.get(id(self), 0) for hook in self.hooks)
+        return storages.users(self.storages) > len(self.leaves) + saved
 
     def has_host_views(self) -> bool:
         return storages.users(self.host_storages) > 0

@@ -4,6 +4,7 @@ Nothing here is needed for a right result. A layer that gets no mirror reads its
 """
 
 import dataclasses
+import functools
 import os
 import sys
 import threading
@@ -11,7 +12,10 @@ import weakref
 from collections.abc import Callable, Hashable
 from typing import Any
 
-from .._pytorch import private
+import torch
+
+from .._pytorch import layouts, private
+from .._pytorch.private import exports
 from .._pytorch.private.storages import plainly
 from .homes import Bundle
 from .link import Link, Mirror
@@ -39,6 +43,8 @@ class Visit:
     thread: int = dataclasses.field(default_factory=threading.get_ident)
     stage: Stage | None = None
     bundles: list[Bundle] = dataclasses.field(default_factory=list)
+    # How many tensors had each bundle's storages at the start, if autograd is recording.
+    users: dict[Bundle, int] = dataclasses.field(default_factory=dict)
     takes_turn: bool = False
     # Whether nothing is fetched past its end.
     is_scope: bool = False
@@ -61,6 +67,7 @@ class Streamer:
         self.bundles: list[Bundle] = []
         # The model's parameters and buffers, and what tells if they have changed.
         self.tops: list[Any] = []
+        self.held_back: list[Any] = []
         self.has_changed: Callable[[Any], bool] = lambda _: False
         self.lock = threading.RLock()
         self.turn = threading.Condition(self.lock)
@@ -75,7 +82,11 @@ class Streamer:
         self.orders = {False: Order(), True: Order()}
         # Where a backward pass is: in a layer, and perhaps in experts inside it.
         self.cursors: dict[bool, Visit] = {}
+        self.backward_turn: object = None
+        # The position of the layer that was called last, if no call of the model enclosed that.
+        self.last_bare = sys.maxsize
         _streamers.add(self)
+        exports.watch(_send_home)
 
     def assign(self, stages: list[Stage], firsts: dict[Hashable, list[Stage]], room: int) -> None:
         """`firsts` has the stages below each scope. No mirror may be left."""
@@ -133,7 +144,10 @@ class Streamer:
     def hold_for_backward(self, stage: Stage) -> None:
         """Autograd runs a layer's nodes together, so they are done when those of another start."""
         if not self.cursors:
-            private.after_backward_pass(self.end_backward)
+            private.after_backward_pass(callback := functools.partial(self.end_backward, turn := object()))
+            # A pass that raises calls nothing, but does drop its callbacks.
+            weakref.finalize(callback, self.end_backward, turn)
+            self.backward_turn = turn
         if (cursor := self.cursors.get(stage.is_expert)) and cursor.stage is stage:
             return
         for level in {True, stage.is_expert} & self.cursors.keys():
@@ -143,9 +157,9 @@ class Streamer:
         self.visits[visit] = None
         self.hold(visit, stage, True)
 
-    def end_backward(self) -> None:
+    def end_backward(self, turn: object = None) -> None:
         with self.lock:
-            if self.cursors:
+            if self.cursors and turn in (None, self.backward_turn):
                 for visit in self.cursors.values():
                     self.visits.pop(visit, None)
                 self.orders[self.is_crowded].note(None)
@@ -225,7 +239,7 @@ class Streamer:
 
     def can_watch(self, bundle: Bundle) -> bool:
         """The tripwire does not see the program's own views. Those in autograd's graphs are only read."""
-        return not bundle.has_host_views() and bool(self.cursors or bundle.hooks or not bundle.is_aliased())
+        return not bundle.has_host_views() and (bool(self.cursors) or not bundle.is_aliased())
 
     def close(self, bundle: Bundle) -> None:
         if bundle in self.mirrors:
@@ -251,6 +265,17 @@ class Streamer:
 
 
 _streamers: "weakref.WeakSet[Streamer]" = weakref.WeakSet()
+
+
+def _send_home(tensor: torch.Tensor) -> None:
+    """Another library keeps the address that it is given, so from here this call reads it at home."""
+    storage = tensor.untyped_storage() if layouts.is_only_bytes(tensor) else None
+    for streamer in list(_streamers) if hasattr(storage, "_pinpool_on_host") else ():
+        with streamer.lock:
+            for bundle in [bundle for bundle in streamer.mirrors if storage in bundle.storages]:
+                plainly(functools.partial(streamer.close, bundle))
+
+
 # Dropping an event is a CUDA call, which a forked child must not make. So it keeps what it inherits.
 _inherited: list[object] = []
 if hasattr(os, "register_at_fork"):

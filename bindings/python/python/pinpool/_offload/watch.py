@@ -98,20 +98,17 @@ class Users:
         self.all.add(self)
         self.names, self.views = sys.maxsize, set[int]()
 
-    def settle(self) -> None:
-        """Takes what there is now as usual."""
-        self.names, views, _ = self.count()
-        self.views = {views}
-
     def count(self) -> tuple[int, int, int]:
         """The names, the views, and the sum that `unchanged` checks."""
-        references, views = sum(map(sys.getrefcount, self.tensors)), sum(storages.counts(self.storages))
-        # PyTorch keeps one reference for all of its own, such as autograd's.
-        return (
-            references - sum(count > 1 for count in map(private.tensor_count, self.tensors)),
-            views,
-            references + views,
+        counters = (
+            map(sys.getrefcount, self.tensors),
+            map(private.tensor_count, self.tensors),
+            storages.counts(self.storages),
         )
+        # No Python runs in this call, so all three are of one moment.
+        references, holders, views = map(list, counters)
+        # PyTorch keeps one reference for all its own holders, such as autograd.
+        return sum(references) - sum(count > 1 for count in holders), sum(views), sum(references) + sum(views)
 
     def unchanged(self, total: int) -> Callable[[], bool]:
         """A function for one call. It runs no Python, and so its caller keeps the GIL."""
@@ -123,8 +120,8 @@ class Users:
         start, seen = time.monotonic(), []
         while True:
             names, views, total = self.count()
-            frames = [it for thread, it in sys._current_frames().items() if thread != threading.get_ident()]
-            is_alone = all(frame.f_code.co_filename.endswith(_WAITING) for frame in frames)
+            frames = [frame for thread, frame in sys._current_frames().items() if _may_be_busy(thread, frame)]
+            is_alone = not frames
             is_loading = any(_is_loading(frame, self.tensors) for frame in frames)
             del frames
             seen.append((names, views))
@@ -135,13 +132,38 @@ class Users:
                 is_named, waited = min(seen)[0] > self.names, time.monotonic() - start
                 if waited > (_FOR_A_NAME if is_named else _FOR_A_VIEW):
                     for each in self.all if is_named else ():
-                        each.names = sys.maxsize
+                        each.names, each.views = sys.maxsize, set()
+                    self.names = min(seen)[0]
                     self.views.add(min(seen)[1])
                     start, seen = time.monotonic(), []
             self.names = min(self.names, names)
             if names == self.names and views in self.views and not is_loading and step(self.unchanged(total)):
                 return
             time.sleep(5e-5)
+
+
+# For each thread, its CPU time when that last changed, and when that was seen.
+_clocks: dict[int, tuple[float, float]] = {}
+
+
+def _may_be_busy(thread: int, frame: types.FrameType) -> bool:
+    if thread == threading.get_ident() or frame.f_code.co_filename.endswith(_WAITING):
+        return False
+    if frame.f_code is private.load_module.__code__:
+        return True
+    try:
+        used, now = time.clock_gettime(_clock_of(thread)), time.monotonic()
+    except (AttributeError, OSError, StopIteration):
+        return True
+    if _clocks.get(thread, (None,))[0] != used:
+        _clocks[thread] = used, now
+    return now - _clocks[thread][1] < _FOR_A_NAME
+
+
+def _clock_of(thread: int) -> int:
+    """Asking for the clock of a thread that has ended could crash, so no Python runs after the look."""
+    frames = itertools.starmap(sys._current_frames, [()])
+    return next(map(time.pthread_getcpuclockid, filter(thread.__eq__, itertools.chain.from_iterable(frames))))
 
 
 def _is_loading(frame: types.FrameType, tensors: list[torch.Tensor]) -> bool:
