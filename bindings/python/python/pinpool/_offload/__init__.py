@@ -15,7 +15,8 @@ from .._pytorch import devices, private
 from .._pytorch.devices import Device
 from .._pytorch.private import modules, storages
 from . import weights
-from .arrangement import Arrangement, offloaded
+from .arrangement import Arrangement
+from .census import Census, Subject, offloaded
 
 # In a pipeline of diffusers, these run at every step, and the others once.
 _DENOISERS = ("transformer", "unet")
@@ -81,10 +82,11 @@ def offload(
     if unmatched:
         raise ValueError(f"`blocks` names {unmatched[0]!r:.80}, which is no module or class of the model")
 
-    arrangement = Arrangement(
+    subject = Subject(
         models, target, _bytes(budget, target), lambda it: isinstance(it, classes) or it in named
     )
-    storages.plainly(arrangement.check_budget)
+    storages.plainly(lambda: Census(subject, True).check_budget())
+    arrangement = Arrangement(subject)
     try:
         arrangement.start()
     except BaseException:

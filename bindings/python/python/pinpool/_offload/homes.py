@@ -113,3 +113,7 @@ def host_storage(storage: torch.UntypedStorage) -> torch.UntypedStorage | None:
     """The same bytes as a storage of the host, if they are at home now."""
     on_host, address = getattr(storage, "_pinpool_on_host", (None, None))
     return on_host if address == storage.data_ptr() else None
+
+
+def is_home(weight: Weight) -> bool:
+    return host_storage(weight.storage) is not None

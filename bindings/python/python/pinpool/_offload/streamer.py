@@ -65,10 +65,8 @@ class Streamer:
         self.link, self.figures, self.room = link, figures, 0
         self.stages: dict[Hashable, Stage] = {}
         self.bundles: list[Bundle] = []
-        # The model's parameters and buffers, and what tells if they have changed.
-        self.tops: list[Any] = []
-        self.held_back: list[Any] = []
-        self.has_changed: Callable[[Any], bool] = lambda _: False
+        # It has the model's weights, so it must die with the model.
+        self.has_changed: Callable[[], bool] = bool
         self.lock = threading.RLock()
         self.turn = threading.Condition(self.lock)
         self.visits: dict[Visit, None] = {}
@@ -258,6 +256,14 @@ class Streamer:
         self.end_backward()
         self.expected = []
         plainly(self.tidy)
+
+    def reset(self, has_changed: bool) -> None:
+        """Lets go of every leaf, since one that the program has replaced would count as its alias."""
+        self.clear()
+        self.has_changed = lambda: has_changed
+        self.assign([], {}, 0)
+        for bundle in self.bundles:
+            bundle.adopt([])
 
     def __del__(self) -> None:
         if not sys.is_finalizing() and self.link.process == os.getpid():
