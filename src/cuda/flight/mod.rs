@@ -10,6 +10,7 @@ mod methods;
 mod moves;
 mod scatter;
 mod shapes;
+mod span;
 mod watcher;
 
 use std::sync::Arc;

@@ -1,6 +1,6 @@
 //! Turning ranges into the copy kernel's tables, and launching it on them.
 
-use super::{Bounces, scatter::Span};
+use super::{Bounces, span::Span};
 use crate::base::sizes::KIB;
 use crate::cuda::{
     driver::{

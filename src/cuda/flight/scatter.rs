@@ -9,7 +9,7 @@
 //!
 //! [`Bounces`]: super::Bounces
 
-use super::{TableInUse, Tables, bounce::BUFFER, moves::Moves};
+use super::{TableInUse, Tables, bounce::BUFFER, moves::Moves, span::Span};
 use crate::base::{
     error::Result,
     sizes::{KIB, MIB},
@@ -41,39 +41,6 @@ pub(crate) fn head_start<T>(items: &[T], ranges_each: usize) -> impl Iterator<It
     let is_worth_it = items.len().saturating_mul(ranges_each) >= FEWEST_FOR_HEAD_START;
     let (head, rest) = items.split_at(if is_worth_it { items.len() / 3 } else { 0 });
     [head, rest].into_iter().filter(|part| !part.is_empty())
-}
-
-#[derive(Clone, Copy, Debug, PartialEq)]
-pub(super) struct Span {
-    pub(super) host: usize,
-    pub(super) device: u64,
-    pub(super) bytes: usize,
-    /// Whether it does not go on from the one before, in one allocation of the host's.
-    starts_run: bool,
-}
-
-impl Span {
-    /// The widest word that the kernel can move it in.
-    #[inline]
-    pub(super) fn word(self) -> usize {
-        match (self.host | self.device as usize | self.bytes).trailing_zeros() {
-            4.. => 16,
-            2.. => 4,
-            _ => 1,
-        }
-    }
-
-    /// Whether the kernel moves it over the link faster than a copy of its own would.
-    #[inline]
-    pub(super) fn suits_kernel(self, direction: Direction) -> bool {
-        let longest = match self.word() {
-            16 if direction == Direction::Up => 512 * KIB,
-            16 => 256 * KIB,
-            4 => 64 * KIB,
-            _ => 8 * KIB,
-        };
-        self.bytes <= longest
-    }
 }
 
 pub(crate) struct Scatter {
