@@ -8,7 +8,7 @@ use std::{
 
 use serde::de::{self, DeserializeOwned, Deserializer, MapAccess, Visitor};
 
-use super::{malformed, shard::open_regular};
+use super::{malformed, open_regular};
 
 /// Room for an index of a million tensors, with names as long as the largest models have.
 const LONGEST_FILE: u64 = 120_000_000;

@@ -30,6 +30,7 @@ mod shard;
 
 use std::{
     fmt,
+    fs::File,
     io::{self, Write},
     path::Path,
 };
@@ -40,6 +41,14 @@ pub use safetensors::Dtype;
 pub use save::{header, save, snapshot};
 
 use crate::base::error::Error;
+
+/// Opening a pipe could wait for ever, and a device could give bytes without end.
+fn open_regular(path: &Path) -> io::Result<File> {
+    match path.metadata()?.is_file() {
+        true => File::open(path),
+        false => Err(malformed("it is not a regular file")),
+    }
+}
 
 fn cannot_load(path: &Path, cause: io::Error) -> Error {
     Error::Checkpoint { action: "load", path: path.into(), cause }

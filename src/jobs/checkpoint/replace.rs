@@ -17,7 +17,7 @@ use std::{
 use cudarc::driver::{CudaStream, DevicePtr};
 use tempfile::{NamedTempFile, TempPath};
 
-use super::shard::open_regular;
+use super::open_regular;
 use crate::base::{
     error::{Error, Result},
     os::{durable, stamp::Stamp, uninherited::Uninherited},

@@ -11,7 +11,7 @@ use std::{
 use super::{
     cannot_load,
     header::{self, Header},
-    malformed,
+    malformed, open_regular,
 };
 use crate::base::{
     error::Result,
@@ -91,12 +91,4 @@ impl Shard {
 
 fn changed() -> io::Error {
     malformed("it has changed since its header was read; open the checkpoint again")
-}
-
-/// Opening a pipe could wait for ever, and a device could give bytes without end.
-pub(super) fn open_regular(path: &Path) -> io::Result<File> {
-    match path.metadata()?.is_file() {
-        true => File::open(path),
-        false => Err(malformed("it is not a regular file")),
-    }
 }
