@@ -51,6 +51,35 @@ impl fmt::Debug for Layout {
     }
 }
 
+/// A batch whose function has returned.
+pub(super) struct Filled {
+    pub(super) index: usize,
+    pub(super) lease: Lease<u8>,
+    pub(super) layout: Layout,
+}
+
+impl Filled {
+    pub(super) fn empty(index: usize) -> Filled {
+        Filled { index, lease: Lease::empty(), layout: Layout::default() }
+    }
+
+    /// Zeroes all that the function never had: the parts that it did not take, and the gaps.
+    pub(super) fn new(
+        index: usize,
+        mut lease: Lease<u8>,
+        layout: Layout,
+        taken: &[bool],
+    ) -> Filled {
+        let mut done = 0;
+        for (Entry { bytes, .. }, _) in layout.0.iter().zip(taken).filter(|(_, taken)| **taken) {
+            lease[done..bytes.start].fill(0);
+            done = bytes.end;
+        }
+        lease[done..].fill(0);
+        Filled { index, lease, layout }
+    }
+}
+
 pub(super) enum Memory {
     Host(Lease<u8>),
     Device(DeviceLease<u8>),

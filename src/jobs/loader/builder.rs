@@ -7,9 +7,10 @@ use cudarc::driver::CudaStream;
 
 use super::{
     Draft, Loader,
+    batch::Filled,
     consumer::Running,
     dispatcher::{self, Message, Settings},
-    draft::{self, Filled},
+    draft,
     outbox::Outbox,
     schedule::Schedule,
 };

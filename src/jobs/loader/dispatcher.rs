@@ -16,8 +16,7 @@ use cudarc::driver::CudaStream;
 
 use super::{
     Batch,
-    batch::Memory,
-    draft::Filled,
+    batch::{Filled, Memory},
     outbox::{Delivery, Outbox},
 };
 use crate::base::error::Result;

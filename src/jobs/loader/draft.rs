@@ -11,7 +11,7 @@ use bytemuck::Pod;
 use crossbeam::channel::{self, Sender};
 
 use super::{
-    batch::{Entry, Layout},
+    batch::{Entry, Filled, Layout},
     dispatcher::Message,
     schedule::Job,
 };
@@ -42,13 +42,6 @@ pub struct Draft<'a> {
     /// Whether each part has been taken. It lives with the worker, so that untaken parts are zeroed
     /// even if the function forgets its `Parts`.
     taken: &'a mut Vec<bool>,
-}
-
-/// A batch whose function has returned.
-pub(super) struct Filled {
-    pub(super) index: usize,
-    pub(super) lease: Lease<u8>,
-    pub(super) layout: Layout,
 }
 
 /// The parts of a batch that is being filled, from [`Draft::lease`]. All can be written at once.
@@ -126,23 +119,6 @@ impl<'a> Parts<'a> {
             Some(bytes) => Ok(bytemuck::cast_slice_mut(bytes)),
             None => Err(Error::invalid(format!("the part {name:?} has been taken already"))),
         }
-    }
-}
-
-impl Filled {
-    pub(super) fn empty(index: usize) -> Filled {
-        Filled { index, lease: Lease::empty(), layout: Layout::default() }
-    }
-
-    /// Zeroes all that the function never had: the parts that it did not take, and the gaps.
-    fn new(index: usize, mut lease: Lease<u8>, layout: Layout, taken: &[bool]) -> Filled {
-        let mut done = 0;
-        for (Entry { bytes, .. }, _) in layout.0.iter().zip(taken).filter(|(_, taken)| **taken) {
-            lease[done..bytes.start].fill(0);
-            done = bytes.end;
-        }
-        lease[done..].fill(0);
-        Filled { index, lease, layout }
     }
 }
 
