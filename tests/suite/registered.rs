@@ -195,7 +195,9 @@ tests!(
             let map = memmap2::Mmap::map(&file_of(&data)).unwrap();
             match Registered::read_only_from_raw_parts(&context, map.as_ptr(), map.len(), NONE) {
                 Ok(file) => drop(file.upload(&mut slice, &stream).unwrap()),
-                Err(error) => return assert_says(&error, &["upload_file"]),
+                // A real driver may refuse a file's pages. The stand-in has no such excuse.
+                Err(error) if !on_stand_in() => return assert_says(&error, &["upload_file"]),
+                Err(error) => panic!("{error}"),
             }
         }
         assert!(read(&stream, &slice) == data);

@@ -24,9 +24,10 @@ int main(void) {
   REFUSED(pinpool_create_host(0, &settings, &none), INVALID, "99");
   settings.source = PINPOOL_SOURCE_SHARED;
   REFUSED(pinpool_create_host(99, &settings, &none), NO_GPU, "99");
+  none = (PinpoolPool *)&settings;
   REFUSED(pinpool_create_device(-1, NULL, &none), INVALID, "-1");
-  REFUSED(pinpool_create_host(0, NULL, NULL), INVALID, "null");
   TRY(none != NULL);
+  REFUSED(pinpool_create_host(0, NULL, NULL), INVALID, "null");
 
   TRY(pinpool_create_host(0, &settings, &host));
   TRY(pinpool_create_device(0, &settings, &device));
@@ -55,6 +56,7 @@ int main(void) {
 
   TRY(pinpool_alloc_host(host, 1 << 20, PINPOOL_NO_WAIT, &block));
   REFUSED(pinpool_alloc_host(host, 1, PINPOOL_NO_WAIT, &other), OUT_OF_MEMORY, "full");
+  other = block;
   REFUSED(pinpool_alloc_host(host, 1, 5, &other), TIMEOUT, "5ms");
   TRY(other != NULL);
   REFUSED(pinpool_free(NULL), UNKNOWN_POINTER, "0x0");
