@@ -61,8 +61,7 @@ tests!(
             let status = fs::read_to_string("/proc/self/status").unwrap();
             let size = status.lines().find_map(|line| line.strip_prefix("VmSize:")).unwrap();
             let kib: u64 = size.trim_end_matches("kB").trim().parse().unwrap();
-            // AddressSanitizer keeps 256 MiB of what is freed, and copies whatever grows.
-            let most = (kib << 10) + if cfg!(asan) { 1 << 30 } else { 256 << 20 };
+            let most = (kib << 10) + (256 << 20);
             let limit = libc::rlimit { rlim_cur: most, rlim_max: most };
             // SAFETY: the call only changes a setting of this process.
             assert_eq!(unsafe { libc::setrlimit(libc::RLIMIT_AS, &limit) }, 0);
