@@ -57,14 +57,18 @@ def compare(
         model, works = make()
         size, before = sum(each.nbytes for each in model.parameters()), host_used()
         if way != "resident":
-            model.cpu()
+            # Its 4-bit layers would leave their scales on the host, where diffusers does not look for them.
+            if way != "diffusers" or options.job != "four_bits":
+                model.cpu()
             took = seconds(functools.partial(WAYS[way], model))
             row(f"{name}, {way}: set-up, s; host memory", took, (host_used() - before) / size)
         for what, work in works.items():
             torch.cuda.empty_cache()
-            result = work().cpu()
+            work()
             torch.cuda.reset_peak_memory_stats()
             least = min(seconds(work) for _ in range(turns))
+            # A compiled model's first call runs other graphs than its later ones, even when it is resident.
+            result = work().cpu()
             is_equal = torch.equal(result, expected.setdefault(what, result))
             row(
                 f"{name}, {way}, {what}: ms; GPU, GB; equal",
@@ -173,9 +177,10 @@ def four_bits() -> None:
 
 
 def compiled() -> None:
-    compare(
-        "FLUX, compiled", ["resident", "offload"], lambda: flux(lambda it: it.compile_repeated_blocks(), 8), 2
-    )
+    for batch in options.batches or [8]:
+        torch.compiler.reset()
+        make = functools.partial(flux, lambda it: it.compile_repeated_blocks(), batch)
+        compare("FLUX, compiled", ["resident", "offload"], make, 2)
 
 
 def experts() -> None:
@@ -302,7 +307,9 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("job", choices=jobs)
     parser.add_argument("--ways", nargs="+", choices=WAYS, help="in place of the job's own")
-    parser.add_argument("--batches", nargs="+", type=int, default=[], help="more sizes for `experts`")
+    parser.add_argument(
+        "--batches", nargs="+", type=int, default=[], help="sizes for `experts` and `compiled`"
+    )
     options = parser.parse_args()
     pinpool.torch.install()
     torch.set_default_dtype(torch.bfloat16)

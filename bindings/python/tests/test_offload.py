@@ -65,6 +65,20 @@ def test_what_fits_has_no_host_copy_and_the_rest_is_fetched_ahead_in_the_order_l
     } == {nn.Parameter}
 
 
+@pytest.mark.parametrize("widths, at, most", [((3, 1, 1, 1, 1, 1, 1, 1), 3, 2), ((1, 1, 1, 3, 3), 1, 5)])
+def test_small_layers_fill_the_room_only_on_the_way_to_a_large_one(device, widths, at, most):
+    def layer(width):
+        return nn.Sequential(*(nn.Linear(256, 256, bias=False) for _ in range(width)))
+
+    layers, held = [layer(width) for width in widths], []
+    handle = offload(model := nn.Sequential(*layers), device, blocks=layers)
+    layers[at][0].register_forward_pre_hook(lambda *_: held.append(handle.stats()))
+    with torch.no_grad():
+        model(torch.rand(2, 256, device=device))
+    assert held[0]["on_device"] == most * 256 * 256 * 4
+    assert handle.stats()["uploaded"] == handle.stats()["pinned"]
+
+
 @pytest.mark.filterwarnings("ignore:RNN module")
 @pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode, torch.enable_grad])
 @pytest.mark.parametrize("budget", [least, lambda *_: None, lambda *_: "1GiB"])

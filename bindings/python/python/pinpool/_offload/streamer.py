@@ -9,7 +9,7 @@ import os
 import sys
 import threading
 import weakref
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterable
 from typing import Any
 
 import torch
@@ -176,7 +176,7 @@ class Streamer:
                 self.turn.notify_all()
 
     def lack(self, bundles: list[Bundle]) -> bool:
-        return sum(bundle.size for bundle in {*self.mirrors, *bundles}) > self.room
+        return _size({*self.mirrors, *bundles}) > self.room
 
     def look_ahead(self, bare: Stage | None) -> None:
         """For a `bare` call of a layer, which no call of the model encloses, it never goes round to the
@@ -184,19 +184,24 @@ class Streamer:
         """
         wanted = dict.fromkeys(bundle for visit in self.visits for bundle in visit.bundles)
         expected: dict[Bundle, None] = {}
+        in_use, worthwhile = _size(wanted), 0
         step: Any
         for step in self.orders[self.is_crowded].ahead():
             stage = self.stages.get(step[0])
             if not stage or step[1] is None or bare and not step[1] and stage.number <= bare.number:
                 break
-            if sum(each.size for each in {*wanted, *expected, *stage.bundles}) > self.room:
+            if _size({*wanted, *expected, *stage.bundles}) > self.room:
                 break
             if not all(map(self.can_watch, stage.bundles)):
                 break
+            # As many bytes as are in use keep the link busy. Only a larger layer gains from an earlier start.
+            gains = _size(expected.keys() - wanted.keys()) < in_use or _size(stage.bundles) > in_use
             expected |= dict.fromkeys(stage.bundles)
-        self.expected = list(expected)
+            if gains or any(bundle in self.mirrors for bundle in stage.bundles):
+                worthwhile = len(expected)
+        self.expected = list(expected)[:worthwhile]
         self.tidy()
-        for bundle in (bundle for bundle in expected if bundle not in self.mirrors and bundle not in wanted):
+        for bundle in (it for it in self.expected if it not in self.mirrors and it not in wanted):
             self.fetch(bundle)
 
     def watch(self, bundle: Bundle) -> None:
@@ -248,7 +253,7 @@ class Streamer:
         self.stop_watching(bundle)
 
     def count(self) -> None:
-        self.figures.mirrored = sum(bundle.size for bundle in self.mirrors)
+        self.figures.mirrored = _size(self.mirrors)
         self.figures.peak = max(self.figures.peak, self.figures.staying + self.figures.mirrored)
 
     def clear(self) -> None:
@@ -268,6 +273,10 @@ class Streamer:
     def __del__(self) -> None:
         if not sys.is_finalizing() and self.link.process == os.getpid():
             self.clear()
+
+
+def _size(bundles: Iterable[Bundle]) -> int:
+    return sum(bundle.size for bundle in bundles)
 
 
 _streamers: "weakref.WeakSet[Streamer]" = weakref.WeakSet()
