@@ -22,7 +22,7 @@ def test_copies_have_pytorchs_bytes_and_errors_and_planted_faults_show(tmp_path)
         source.write_text(source.read_text().replace(right, wrong))
     arguments = [["stock"], ["installed"], ["installed", tmp_path / "0"], ["installed", tmp_path / "1"]]
     stock, ours, *faulty = ThreadPoolExecutor().map(lambda given: run(SEARCH, *given).splitlines(), arguments)
-    assert ours[:-1] == stock[:-1] and int(ours[-1]) > 500
+    assert ours[:-1] == stock[:-1] and int(ours[-1]) > 2 * len(ours)
     assert [lines[:-2] != stock[:-2] for lines in faulty] == [True, True]
 
 

@@ -132,10 +132,10 @@ def test_batches_beyond_the_limit_take_pytorchs_route_with_one_warning(limit):
 
 
 @needs_gpu
-@pytest.mark.filterwarnings("ignore:.*route")
 def test_batches_beyond_the_limit_are_pinned_all_the_same():
     loader = DataLoader(samples.Rows(40, 1 << 15), 2, num_workers=2, limit="1MiB", pin_memory=True)
-    assert all(batch.is_pinned() for batch in list(loader))
+    with pytest.warns(UserWarning, match="slower route"):
+        assert all(batch.is_pinned() for batch in list(loader))
 
 
 def test_bad_arguments_are_refused_at_once_and_a_used_loader_can_be_copied():

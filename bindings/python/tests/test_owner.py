@@ -17,7 +17,7 @@ def test_each_use_is_counted_while_it_holds_memory_and_the_idle_part_can_be_give
         model = torch.nn.Sequential(*(torch.nn.Linear(1024, 1024) for _ in range(4))).to(device)
         pinpool.torch.save_async(model.state_dict(), "a.safetensors").result()
         handle = pinpool.torch.offload(model, device)
-        (batch,) = pinpool.torch.DataLoader(range(1), num_workers=1, pin_memory=True)
+        (batch,) = pinpool.torch.DataLoader(range(1), num_workers=1, pin_memory=device == "cuda")
         gc.collect(), show()
         saves = pinpool.stats()["saves"]
         assert pinpool.trim() == saves["idle"] == saves["reserved"] > 16 << 20

@@ -117,17 +117,10 @@ def describe(tensors):
         first, start = firsts.setdefault(tensor.untyped_storage().data_ptr(), (number, tensor.data_ptr()))
         return first, tensor.data_ptr() - start
 
-    def form(tensor):
-        return (
-            type(tensor),
-            tensor.dtype,
-            tensor.shape,
-            tensor.stride(),
-            tensor.requires_grad,
-            tensor.is_pinned(),
-        )
-
-    return [(form(t), repr(t.tolist()), t.numel() and place(n, t)) for n, t in enumerate(tensors)]
+    return [
+        (type(t), t.dtype, t.shape, t.stride(), t.requires_grad, repr(t.tolist()), t.numel() and place(n, t))
+        for n, t in enumerate(tensors)
+    ]
 
 
 def watch(kind, collate, options, actions, is_checked):
@@ -140,6 +133,8 @@ def watch(kind, collate, options, actions, is_checked):
         for action, batch in zip(actions * 3, batches, strict=False):
             tensors = []
             seen.append((flatten(batch, tensors), describe(tensors)))
+            # This is a CUDA call, so `describe` cannot make it in a forked child.
+            seen.append([tensor.is_pinned() for tensor in tensors])
             plain = [t for t in tensors if t.dtype != torch.bfloat16 and not t.requires_grad]
             if action == "write" and plain:
                 plain[0].numpy()[...] = 1
