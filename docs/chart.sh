@@ -25,7 +25,7 @@ function job(title, unit, us, ours, peer, theirs,    most, y) {
 }
 /^\|/ { rows++; for (c = 2; c < NF; c++) cell[rows, c - 1] = $c }
 END {
-  print "<svg xmlns=\"http://www.w3.org/2000/svg\" width=\"730\" height=\"406\" font-family=\"sans-serif\" font-size=\"13\">"
+  print "<svg xmlns=\"http://www.w3.org/2000/svg\" width=\"730\" height=\"472\" font-family=\"sans-serif\" font-size=\"13\">"
   print "<rect width=\"100%\" height=\"100%\" fill=\"white\"/>"
   job("Moving a model of 8 GB to the host, with one line added (shorter is better)", "s",
     "install()", figure("`model.to(\"cpu", 3), "PyTorch", figure("`model.to(\"cpu", 2))
@@ -37,6 +37,8 @@ END {
     "load_file", figure("pinpool, `load_file", 3), "instanttensor", figure("instanttensor", 3))
   job("How long the first save of 4 GB stops training (shorter is better)", "s",
     "save_async", figure("The caller stops", 2), "async_save of PyTorch", figure("The caller stops", 3))
+  job("How long each later save stops it (shorter is better)", "s",
+    "save_async", figure("For a later one", 2), "async_save of PyTorch", figure("For a later one", 3))
   job("A short forward pass of a model of 8 GB in 1 GB of the GPU (shorter is better)", "s",
     "offload", figure("`offload`, by default", 2), "diffusers", figure("diffusers", 2))
   print "</svg>"
