@@ -141,21 +141,27 @@ tests!(
         }
     }
 
-    /// The last check follows a drop at once, well before the place would be given up.
+    /// A place is given up after 10 ms, so a turn that the scheduler held up for that long is repeated.
     #[needs(Nothing)]
     fn memory_is_kept_for_a_waiter_once_only_later_leases_are_in_its_way() {
-        let pool = reserved(64 * MIB);
-        let [first, second] = [(); 2].map(|()| pool.lease::<u8>(32 * MIB).unwrap());
-        let mut large = queued(&pool, 64 * MIB);
-        drop(first);
-        let passed = pool.try_lease::<u8>(30 * MIB).unwrap();
-        drop((pool.try_lease::<u8>(KIB).unwrap(), second));
-        refused!(
-            pool.try_lease::<u8>(KIB),
-            Error::Exhausted { cause: Shortage::KeptForWaiter, .. }
-        );
-        drop(passed);
-        assert!(matches!(poll_once(&mut large), Poll::Ready(Ok(_))));
+        for _ in 0..100 {
+            let pool = reserved(64 * MIB);
+            let [first, second] = [(); 2].map(|()| pool.lease::<u8>(32 * MIB).unwrap());
+            let mut large = queued(&pool, 64 * MIB);
+            drop(first);
+            let passed = pool.try_lease::<u8>(30 * MIB).unwrap();
+            let start = Instant::now();
+            drop((pool.try_lease::<u8>(KIB).unwrap(), second));
+            let late = pool.try_lease::<u8>(KIB);
+            if late.is_ok() && start.elapsed() >= Duration::from_millis(10) {
+                continue;
+            }
+            refused!(late, Error::Exhausted { cause: Shortage::KeptForWaiter, .. });
+            drop(passed);
+            assert!(matches!(poll_once(&mut large), Poll::Ready(Ok(_))));
+            return;
+        }
+        panic!("no turn was quick enough to tell");
     }
 
     #[needs(Nothing)]
