@@ -24,6 +24,7 @@ from offloading import (  # noqa: E402
     twins,
 )
 from offloading import late_link as late_link  # noqa: E402
+from pinpool._pytorch.private.graphs import saved_since  # noqa: E402
 from pinpool.torch import offload  # noqa: E402
 from test_offload_libraries import adapted, bitsandbytes_4, bitsandbytes_8, llama, torchao_int8  # noqa: E402
 from torch import nn  # noqa: E402
@@ -302,3 +303,45 @@ def test_nothing_grows_over_two_hundred_steps(device):
         [train(model, x, WAYS["recomputed"]) for _ in range(33)]
         gc.collect(), held.append((len(gc.get_objects()), pinpool.stats()["models"]))
     assert held[1][0] - held[0][0] < 100 and held[1][1] == held[0][1]
+
+
+class Converting(nn.Linear):
+    def forward(self, x):
+        return nn.functional.linear(x.double(), self.weight.to(torch.float64)).float()
+
+
+def converting():
+    model = Stack()
+    for layer in model.layers:
+        layer.up.__class__ = layer.down.__class__ = Converting
+    return model
+
+
+def compiled_layers():
+    model = Stack()
+    for layer in model.layers:
+        layer.compile(backend="aot_eager")
+    return model
+
+
+@pytest.mark.parametrize("make, dtype", [(Stack, torch.bfloat16), (compiled_layers, torch.bfloat16), (converting, None)])
+def test_autograd_keeps_no_converted_copy_of_a_streamed_weight(device, make, dtype):
+    model, resident, x = twins(lambda: make().requires_grad_(False), device)
+    _, kept, slopes = offload(model, device), [], []
+    for each in (model, resident):
+        with torch.enable_grad(), torch.autocast(device, dtype, dtype is not None):
+            loss = each(x.requires_grad_()).sum()
+        kept.append(sum(it.data.numel() == WIDTH * WIDTH for it in saved_since(0, {loss.grad_fn})))
+        slopes.append(torch.autograd.grad(loss, x)[0])
+    assert kept == [0, 16] and torch.equal(*slopes)
+
+
+@pytest.mark.parametrize("write", [lambda it: it.mul_(2), lambda it: it.data.copy_(it.flip(0))])
+def test_a_weight_that_changes_before_its_converted_copy_is_made_again_is_refused(device, write):
+    model, _, x = twins(Stack, device)
+    offload(model.requires_grad_(False), device)
+    with torch.enable_grad(), torch.autocast(device, torch.bfloat16):
+        loss = model(x.requires_grad_()).sum()
+    write(model.layers[3].up.weight)
+    with pytest.raises(RuntimeError, match="changed between a forward pass and its backward"):
+        loss.backward()

@@ -13,7 +13,7 @@ from .. import _native
 from .._pools.settings import Size
 from .._pytorch import devices, private
 from .._pytorch.devices import Device
-from .._pytorch.private import modules, storages
+from .._pytorch.private import graphs, modules, storages
 from . import weights
 from .arrangement import Arrangement
 from .census import Census, Subject, offloaded
@@ -51,6 +51,7 @@ def offload(
     if target.type not in ("cuda", "cpu"):
         raise ValueError(f'a model can be offloaded for a GPU or for "cpu", but not for "{target}"')
     devices.refuse_capture(target, "offloading a model")
+    graphs.require()
     modules.require()
     private.require(
         "is_wrapper",

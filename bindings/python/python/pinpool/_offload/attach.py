@@ -11,9 +11,9 @@ import torch
 from torch import nn
 
 from .._pytorch import layouts, private
-from .._pytorch.private import modules, storages
+from .._pytorch.private import graphs, modules, storages
 from .._pytorch.private.storages import plainly
-from . import homes
+from . import casts, homes
 from .streamer import Streamer, Visit
 from .weights import own_tensors
 
@@ -86,6 +86,7 @@ class Call(modules.Interceptor):
                 )
             )
             if torch.is_grad_enabled():
+                visit.first_node = private.next_node()
                 visit.users = {bundle: storages.users(bundle.storages) for bundle in stage.bundles}
             # Autocast would keep a converted copy of each trainable weight. Gradients are summed through
             # those.
@@ -96,11 +97,13 @@ class Call(modules.Interceptor):
         """Has the layer's weights mirrored again when a backward pass comes to its outputs."""
         stage = self.streamer.stages.get(self.key)
         if visits and stage and torch.is_grad_enabled() and (self.streamer.is_crowded or not stage.is_expert):
-            hook = _Backward(self.streamer, self.key)
+            hook, nodes = _Backward(self.streamer, self.key), _nodes(result) - _nodes((args, kwargs))
+            leaves = [leaf for bundle in visits[0].users for leaf in bundle.leaves]
+            plainly(lambda: casts.forget(graphs.saved_since(visits[0].first_node, nodes), leaves))
             hook.views = {
                 id(it): storages.users(it.storages) - users for it, users in visits[0].users.items()
             }
-            for node in _nodes(result) - _nodes((args, kwargs)):
+            for node in nodes:
                 node.register_prehook(hook)
             for bundle in stage.bundles:
                 bundle.hooks.add(hook)

@@ -43,7 +43,8 @@ class Visit:
     thread: int = dataclasses.field(default_factory=threading.get_ident)
     stage: Stage | None = None
     bundles: list[Bundle] = dataclasses.field(default_factory=list)
-    # How many tensors had each bundle's storages at the start, if autograd is recording.
+    # If autograd is recording, the number of its next node, and how many tensors had each bundle's storages.
+    first_node: int = 0
     users: dict[Bundle, int] = dataclasses.field(default_factory=dict)
     takes_turn: bool = False
     # Whether nothing is fetched past its end.

@@ -1,0 +1,30 @@
+"""The tensors that autograd has saved for a backward pass."""
+
+import functools
+from collections.abc import Iterator
+from typing import Any
+
+from .. import private
+
+
+def saved_since(start: int, nodes: set[Any]) -> Iterator[Any]:
+    """Each `SavedTensor` that has no hooks yet, in the nodes that lead to these and are from `start` on."""
+    waiting, seen = list(nodes), {None, *nodes}
+    for node in waiting:
+        if node._sequence_nr() >= start:
+            waiting += (new := {each for each, _ in node.next_functions} - seen)
+            seen |= new
+            for name in _saved_names(type(node)):
+                found = getattr(node, name, ())
+                for saved in found if isinstance(found, tuple) else (found,):
+                    if saved is not None and saved.unpack_hook is None and saved.data is not None:
+                        yield saved
+
+
+@functools.cache
+def _saved_names(kind: Any) -> list[str]:
+    return [name for name in dir(kind) if name.startswith("_raw_saved_")]
+
+
+def require() -> None:
+    private.require("next_node", "saved_data", "saved_hook")
