@@ -34,6 +34,10 @@ def by_diffusers(model: nn.Module) -> None:
         "record_stream": True,
     }
     load("diffusers.hooks").apply_group_offloading(model, torch.device("cuda"), **options)
+    # Outside its blocks, diffusers sends a 4-bit layer's scales to the host and never brings them back.
+    for name, module in model.named_modules():
+        if "blocks." not in name and hasattr(module, "quant_state"):
+            module.register_forward_pre_hook(lambda it, _: it.weight.quant_state.to("cuda"))
 
 
 WAYS: dict[str, Callable[[Any], Any]] = {

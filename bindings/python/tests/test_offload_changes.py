@@ -154,6 +154,18 @@ def next_layer_through_a_state_dict(model):
 
 
 @program
+def own_layer_through_a_state_dict(model):
+    state = model.state_dict()
+    inside(model, 1, lambda: state["layers.1.down.weight"].data.mul_(0.5))
+
+
+@program
+def own_layer_read_through_a_state_dict(model):
+    state, down = model.state_dict(), model.layers[1].down
+    inside(model, 1, lambda: down.weight.mul_(0.5).add_(state["layers.1.down.weight"].flatten()[0].item()))
+
+
+@program
 def rebound_in_a_call(model):
     inside(model, 1, lambda: setattr(weight(model), "data", weight(model).data * 0.9))
 

@@ -324,7 +324,9 @@ def compiled_layers():
     return model
 
 
-@pytest.mark.parametrize("make, dtype", [(Stack, torch.bfloat16), (compiled_layers, torch.bfloat16), (converting, None)])
+@pytest.mark.parametrize(
+    "make, dtype", [(Stack, torch.bfloat16), (compiled_layers, torch.bfloat16), (converting, None)]
+)
 def test_autograd_keeps_no_converted_copy_of_a_streamed_weight(device, make, dtype):
     model, resident, x = twins(lambda: make().requires_grad_(False), device)
     _, kept, slopes = offload(model, device), [], []

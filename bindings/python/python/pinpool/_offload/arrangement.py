@@ -11,7 +11,7 @@ from torch import nn
 
 from .._pytorch.private import modules
 from .._pytorch.private.storages import plainly
-from . import attach, homes, layers, moving, weights
+from . import attach, homes, layers, moving, state, weights
 from .census import Census, Changes, Subject, offloaded
 from .homes import Bundle, is_home
 from .link import Link
@@ -104,7 +104,7 @@ class Arrangement:
             if module in census.parts:
                 modules.around_conversion[module] = self.around_conversion
             if module not in offloaded:
-                offloaded[module] = attach.hook_state(module) if weights.own_tensors(module) else []
+                offloaded[module] = state.hook(module) if weights.own_tensors(module) else []
 
         lacking = any(
             sum(it.size for it in stage.bundles) > streamer.room for stage in stages if not stage.is_expert

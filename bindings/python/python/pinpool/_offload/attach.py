@@ -1,4 +1,4 @@
-"""What an offloaded model's modules are given: a way into their calls, and hooks for their state."""
+"""What an offloaded model's modules are given: a way into their calls, forward and backward."""
 
 import functools
 import math
@@ -10,12 +10,11 @@ from typing import Any
 import torch
 from torch import nn
 
-from .._pytorch import layouts, private
+from .._pytorch import private
 from .._pytorch.private import graphs, modules, storages
 from .._pytorch.private.storages import plainly
-from . import casts, homes
+from . import casts, state
 from .streamer import Streamer, Visit
-from .weights import own_tensors
 
 
 class Call(modules.Interceptor):
@@ -85,6 +84,7 @@ class Call(modules.Interceptor):
                     streamer.hold_for_backward(stage) if is_backward else streamer.hold(visit, stage, False)
                 )
             )
+            state.guard_views(visit.bundles, True)
             if torch.is_grad_enabled():
                 visit.first_node = private.next_node()
                 visit.users = {bundle: storages.users(bundle.storages) for bundle in stage.bundles}
@@ -112,6 +112,7 @@ class Call(modules.Interceptor):
         torch.set_autocast_cache_enabled(caches_casts)
         for visit in visits:
             self.streamer.leave(visit)
+            state.guard_views(visit.bundles, False)
             if visit.is_scope and any(it.has_host_views() for it in self.streamer.bundles):
                 # The program may write the host's views as soon as the call has returned.
                 self.streamer.link.current().synchronize()
@@ -151,30 +152,3 @@ def _keep_compiler_out() -> None:
     private.skip_frame(Call.__call__)
     for name in ("begin", "follow", "end"):
         setattr(Call, name, torch.compiler.disable(getattr(Call, name), reason="its weights are offloaded"))
-
-
-def hook_state(module: nn.Module) -> list[torch.utils.hooks.RemovableHandle]:
-    # A scripted module refuses this as its own method, though it runs the hook.
-    hooks = [nn.Module.register_state_dict_post_hook(module, _give_host_views)]
-    if not isinstance(module, torch.jit.ScriptModule):
-        hooks.append(module.register_load_state_dict_pre_hook(_keep_device))
-    return hooks
-
-
-def _give_host_views(module: nn.Module, state: dict[str, Any], prefix: str, _: object) -> None:
-    for key in (prefix + name for name, _ in module.named_parameters(recurse=False, remove_duplicate=False)):
-        tensor = state.get(key)
-        if type(tensor) is torch.Tensor and layouts.is_only_bytes(tensor):
-            if (on_host := homes.host_storage(tensor.untyped_storage())) is not None:
-                homes.synchronize(tensor.device)
-                state[key] = layouts.Layout.of(tensor).over(on_host)
-
-
-def _keep_device(
-    module: nn.Module, state: dict[str, Any], prefix: str, options: dict[str, Any], *_: object
-) -> None:
-    """With `assign=True`, tensors from another device are still copied, so that the model goes on running."""
-    if options.get("assign_to_params_buffers"):
-        pairs = ((own, state.get(prefix + name, own)) for name, own in own_tensors(module))
-        if any(getattr(new, "device", None) != own.device for own, new in pairs):
-            del options["assign_to_params_buffers"]

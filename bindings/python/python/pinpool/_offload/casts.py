@@ -22,8 +22,14 @@ def forget(saved_tensors: Iterable[Any], leaves: list[torch.Tensor]) -> None:
             continue
         storage = tensor.untyped_storage()
         for leaf in leaves:
-            is_other_type = leaf.dtype != tensor.dtype and leaf.is_floating_point() and tensor.is_floating_point()
-            if is_other_type and storage.nbytes() == leaf.numel() * tensor.itemsize and tensor.device == leaf.device:
+            is_other_type = (
+                leaf.dtype != tensor.dtype and leaf.is_floating_point() and tensor.is_floating_point()
+            )
+            if (
+                is_other_type
+                and storage.nbytes() == leaf.numel() * tensor.itemsize
+                and tensor.device == leaf.device
+            ):
                 weight = Layout.of(leaf).over(leaf.untyped_storage())
                 if torch.equal(whole(storage), whole((cast := weight.to(tensor.dtype)).untyped_storage())):
                     remake = functools.partial(_remake, weight, Layout.of(tensor), _sums(cast))

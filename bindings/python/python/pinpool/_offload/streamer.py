@@ -85,7 +85,7 @@ class Streamer:
         # The position of the layer that was called last, if no call of the model enclosed that.
         self.last_bare = sys.maxsize
         _streamers.add(self)
-        exports.watch(_send_home)
+        exports.watch(_before_export)
 
     def assign(self, stages: list[Stage], firsts: dict[Hashable, list[Stage]], room: int) -> None:
         """`firsts` has the stages below each scope. No mirror may be left."""
@@ -283,9 +283,14 @@ def _size(bundles: Iterable[Bundle]) -> int:
 _streamers: "weakref.WeakSet[Streamer]" = weakref.WeakSet()
 
 
-def _send_home(tensor: torch.Tensor) -> None:
-    """Another library keeps the address that it is given, so from here this call reads it at home."""
-    storage = tensor.untyped_storage() if layouts.is_only_bytes(tensor) else None
+def _before_export(tensor: torch.Tensor) -> None:
+    """Another library keeps the address that it is given, so that must be the lasting one."""
+    if layouts.is_only_bytes(tensor):
+        send_home(tensor.untyped_storage())
+
+
+def send_home(storage: torch.UntypedStorage) -> None:
+    """If this is a streamed weight's, the rest of its layer's call reads it at home."""
     for streamer in list(_streamers) if hasattr(storage, "_pinpool_on_host") else ():
         with streamer.lock:
             for bundle in [bundle for bundle in streamer.mirrors if storage in bundle.storages]:

@@ -14,7 +14,7 @@ def saved_since(start: int, nodes: set[Any]) -> Iterator[Any]:
         if node._sequence_nr() >= start:
             waiting += (new := {each for each, _ in node.next_functions} - seen)
             seen |= new
-            for name in _saved_names(type(node)):
+            for name in _saved_names(node.__class__):
                 found = getattr(node, name, ())
                 for saved in found if isinstance(found, tuple) else (found,):
                     if saved is not None and saved.unpack_hook is None and saved.data is not None:
