@@ -44,6 +44,7 @@ WAYS: dict[str, Callable[[Any], Any]] = {
     "resident": lambda _: None,
     "offload": pinpool.torch.offload,
     "half": lambda it: pinpool.torch.offload(it, budget=sum(each.nbytes for each in it.parameters()) // 2),
+    "1.32GB": functools.partial(pinpool.torch.offload, budget="1.32GB"),
     "4GiB": functools.partial(pinpool.torch.offload, budget="4GiB"),
     "8GiB": functools.partial(pinpool.torch.offload, budget="8GiB"),
     "diffusers": by_diffusers,

@@ -9,6 +9,7 @@ import itertools
 import os
 import sys
 import weakref
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -18,6 +19,7 @@ from .._pools import owner
 from .._pytorch import private
 from .._pytorch.layouts import Layout
 from .._pytorch.private import storages
+from . import errand
 from .weights import Leaf, Weight
 
 
@@ -51,9 +53,9 @@ def return_freed_memory() -> None:
 class Bundle:
     """Weights that the same layers need. They lie together, and so cross the link in one copy."""
 
-    def __init__(self, weights: list[Weight], device: torch.device) -> None:
+    def __init__(self, weights: list[Weight], device: torch.device, pinned: _Memory) -> None:
         *self.offsets, self.size = itertools.accumulate((weight.size for weight in weights), initial=0)
-        memory = np.asarray(_Memory(self.size, device))
+        memory = np.asarray(pinned)
         self.host, self.storages = torch.from_numpy(memory), list[torch.UntypedStorage]()
         # The same bytes as tensors of the host have them, for `state_dict`.
         self.host_storages: list[torch.UntypedStorage] = []
@@ -102,6 +104,16 @@ class Bundle:
             if (now := leaf.tensor.untyped_storage()) is not home and _can_return(leaf, now, home, layout):
                 layout.over(home).copy_(leaf.tensor.detach())
                 leaf.rebind(layout, home)
+
+
+def bundles(groups: list[list[Weight]], device: torch.device) -> Iterator[Bundle]:
+    """Another thread pins the memory of each while the one before is filled."""
+    pinning = (errand.start(_Memory, sum(weight.size for weight in group), device) for group in groups)
+    following = next(pinning, None)
+    for group in groups:
+        assert following
+        pinned, following = following.result(), next(pinning, None)
+        yield Bundle(group, device, pinned)
 
 
 def _can_return(leaf: Leaf, now: torch.UntypedStorage, home: torch.UntypedStorage, layout: Layout) -> bool:

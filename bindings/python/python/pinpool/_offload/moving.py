@@ -47,8 +47,7 @@ def follow_plan(subject: Subject, bundles: list[Bundle], is_first: bool) -> int:
         homes.synchronize(device)
     if is_first:
         _move_gradients(census.survey.tops, {id(leaf.top) for it in streamed for leaf in it.leaves}, device)
-    for own in regrouped:
-        bundles.append(Bundle(own, device))
+    bundles += homes.bundles(regrouped, device)
     for weight in coming:
         weight.move_to(device)
     return budget
@@ -74,7 +73,7 @@ def within_budget(subject: Subject, module: nn.Module, conversion: Callable[[], 
     conversion()
     now = (it for it in _own_weights(module) if it.name in streamed and it.storage.device == subject.device)
     new = [weight for weight in now if not is_home(weight) and subject.can_leave(weight)]
-    return [plainly(lambda: Bundle(new, subject.device))] if new else []
+    return plainly(lambda: list(homes.bundles([new], subject.device))) if new else []
 
 
 def _moved(device: torch.device, tensor: torch.Tensor) -> torch.Tensor:
@@ -100,6 +99,6 @@ def _move_gradients(tops: list[torch.Tensor], streamed: set[int], device: torch.
     for top in {id(top): top for top in tops if top.is_leaf and top.grad is not None}.values():
         assert top.grad is not None
         if id(top) in streamed and weights.has_bytes(top.grad):
-            Bundle([Weight.of(top.grad)], device)
+            list(homes.bundles([[Weight.of(top.grad)]], device))
         else:
             private.set_data(top.grad, top.grad.to(device))
