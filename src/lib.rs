@@ -35,8 +35,6 @@ pub use base::{
     sizes::{GIB, KIB, MIB},
     stats::{ClassRow, ClassStats, Stats},
 };
-#[doc(hidden)]
-pub use cuda::driver::Mirror;
 pub use cuda::{
     driver::{MemoryKind, PointerInfo, context, pointer_info},
     flight::{Buffer, CopyRange, InFlight, Loan, Pitched, WorkResult},
@@ -50,6 +48,7 @@ pub use jobs::ipc;
 pub use jobs::{
     graph::{Capture, CapturedView, DeviceKey, Graph, HostKey},
     loader::{Batch, Draft, Loader, LoaderBuilder, Parts},
+    packed::Packed,
     packing::{Packer, Part},
     paged::{Page, PageGuard, PagedCache, Transfer},
     staging::RawCopy,
@@ -62,6 +61,8 @@ pub use pools::{
     host::{Builder, Config, Lease, LeaseBox, Pool, SharedLease, Writer},
     registered::{ReadOnly, ReadWrite, RegisterFlags, Registered},
 };
+#[doc(hidden)]
+pub use {base::os::memory::available_memory, cuda::driver::Mirror};
 #[cfg(feature = "__audit")]
 #[doc(hidden)]
 pub use {

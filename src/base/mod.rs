@@ -1,7 +1,8 @@
-//! What every layer needs: the error, the statistics, locks, and all calls to the operating system.
+//! What every layer needs: the error, the statistics, locks, the packed form, and all calls to the operating system.
 //!
 //! It knows nothing of CUDA, and uses no other layer.
 
+pub(crate) mod codec;
 pub(crate) mod error;
 #[cfg_attr(pinpool_loom, expect(dead_code))]
 pub(crate) mod lock;

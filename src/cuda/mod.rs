@@ -14,5 +14,6 @@ pub(crate) use driver::{
     copy::{Direction, Rows},
     graph::Executable,
     kernel::CopyKernel,
+    packed::Coding,
     same_context,
 };

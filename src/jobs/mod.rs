@@ -6,6 +6,7 @@ pub(crate) mod graph;
 #[cfg(target_os = "linux")]
 pub mod ipc;
 pub(crate) mod loader;
+pub(crate) mod packed;
 pub(crate) mod packing;
 pub(crate) mod paged;
 pub(crate) mod staging;

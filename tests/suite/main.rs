@@ -33,6 +33,7 @@ mod model;
 mod operating;
 mod order;
 mod order_costs;
+mod packed;
 mod paged;
 #[cfg(target_os = "linux")]
 mod processes;
@@ -55,6 +56,7 @@ fn main() -> std::process::ExitCode {
         copies::tests,
         ranges::tests,
         paged::tests,
+        packed::tests,
         bouncing::tests,
         #[cfg(target_os = "linux")]
         workers::tests,

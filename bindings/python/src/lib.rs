@@ -9,6 +9,7 @@ mod mirror;
 mod owner;
 mod pool;
 mod settings;
+mod stores;
 
 use std::{io, ptr, sync::Arc};
 
@@ -66,6 +67,9 @@ fn exception(error: Error) -> PyErr {
     }
 }
 
+/// A device and one of its streams, or nothing for work on the host.
+type Stream = Option<(usize, usize)>;
+
 /// One of PyTorch's streams, by its handle.
 fn stream_of(device: usize, handle: usize) -> pinpool::Result<Arc<CudaStream>> {
     let context = RawBlocks::global().context(device)?;
@@ -86,6 +90,7 @@ mod _native {
         mirror::Mirror,
         pool::{Block, NativePool, note_use, pools},
         settings::{Settings, parse_size},
+        stores::{OpenFile, Packed, available_memory, upload_parts},
     };
     #[pymodule_export]
     const VERSION: &str = env!("CARGO_PKG_VERSION");

@@ -10,10 +10,7 @@ use std::{
 use pinpool::Result;
 use pyo3::prelude::*;
 
-use crate::{exception, stream_of};
-
-/// A device and one of its streams, or nothing if the copy is on the host.
-type Stream = Option<(usize, usize)>;
+use crate::{Stream, exception, stores::Packed, stream_of};
 
 /// The caller keeps the original, the copy, the memo and the storages for as long as this is engaged.
 #[pyclass(module = "pinpool._native")]
@@ -24,6 +21,7 @@ pub struct Mirror {
     storages: Vec<(usize, usize)>,
     #[pyo3(get)]
     is_engaged: bool,
+    is_unpacked: bool,
 }
 
 #[pymethods]
@@ -40,6 +38,7 @@ impl Mirror {
             core: pinpool::Mirror { original, copy, bytes, digests: memo },
             storages,
             is_engaged: false,
+            is_unpacked: false,
         }
     }
 
@@ -54,7 +53,7 @@ impl Mirror {
     /// This and `release` first call `is_safe`, and do nothing but return `false` if it does.
     fn engage(&mut self, stream: Stream, is_safe: &Bound<'_, PyAny>) -> PyResult<bool> {
         if !self.is_engaged && is_safe.call0()?.is_truthy()? {
-            self.compare(stream, false).map_err(exception)?;
+            compare(self.core, stream, false).map_err(exception)?;
             self.point(self.core.original, self.core.copy);
             self.is_engaged = true;
         }
@@ -64,12 +63,51 @@ impl Mirror {
     /// From this point of the stream, they are the original, which has all that was written to the copy.
     fn release(&mut self, stream: Stream, is_safe: &Bound<'_, PyAny>) -> PyResult<bool> {
         if self.is_engaged && is_safe.call0()?.is_truthy()? {
-            let written = self.compare(stream, true);
-            self.point(self.core.copy, self.core.original);
-            self.is_engaged = false;
+            let written = compare(self.core, stream, true);
+            self.leave();
             written.map_err(exception)?;
         }
         Ok(!self.is_engaged)
+    }
+
+    /// Points the storages at the original, and writes nothing there.
+    fn leave(&mut self) {
+        self.point(self.core.copy, self.core.original);
+        self.is_engaged = false;
+    }
+
+    /// For a copy that had no original when it was engaged.
+    fn set_original(&mut self, original: u64) {
+        self.core.original = original;
+    }
+
+    /// Fills a second memo, which equals the first if nothing has been written to the copy.
+    fn take_memo(
+        &self,
+        stream: Stream,
+        digests: u64,
+        is_safe: &Bound<'_, PyAny>,
+    ) -> PyResult<bool> {
+        let is_safe = is_safe.call0()?.is_truthy()?;
+        if is_safe {
+            compare(pinpool::Mirror { digests, ..self.core }, stream, false).map_err(exception)?;
+        }
+        Ok(is_safe)
+    }
+
+    /// Unpacks the copy, unless that has been done.
+    fn unpack(&mut self, stream: Stream, packed: &Packed, table: u64) -> PyResult<()> {
+        if !self.is_unpacked {
+            let stream = stream.map(|(device, stream)| stream_of(device, stream)).transpose();
+            // SAFETY: the caller has uploaded both parts before this point of the stream, and keeps them.
+            stream
+                .and_then(|stream| unsafe {
+                    packed.0.unpack_in_place(self.core.copy, table, stream.as_ref())
+                })
+                .map_err(exception)?;
+            self.is_unpacked = true;
+        }
+        Ok(())
     }
 }
 
@@ -88,28 +126,28 @@ impl Mirror {
             );
         }
     }
+}
 
-    fn compare(&self, stream: Stream, writes_back: bool) -> Result<()> {
-        let pinpool::Mirror { original, copy, bytes, digests } = self.core;
-        let at = |address: u64| ptr::with_exposed_provenance_mut::<u8>(address as usize);
-        // SAFETY: the caller keeps all three, which are apart, and has ordered the copy's uses on this stream.
-        unsafe {
-            match stream.map(|(device, stream)| stream_of(device, stream)).transpose()? {
-                Some(stream) if writes_back => self.core.write_back(&stream)?,
-                Some(stream) => self.core.remember(&stream)?,
-                None if writes_back => {
-                    let tiles =
-                        |all| slice::from_raw_parts(at(all), bytes).chunks(pinpool::Mirror::TILE);
-                    let pairs = tiles(copy).zip(tiles(digests)).enumerate();
-                    for (tile, (now, _)) in pairs.filter(|(_, (now, then))| now != then) {
-                        at(original)
-                            .add(tile * pinpool::Mirror::TILE)
-                            .copy_from(now.as_ptr(), now.len());
-                    }
+fn compare(mirror: pinpool::Mirror, stream: Stream, writes_back: bool) -> Result<()> {
+    let pinpool::Mirror { original, copy, bytes, digests } = mirror;
+    let at = |address: u64| ptr::with_exposed_provenance_mut::<u8>(address as usize);
+    // SAFETY: the caller keeps all three, which are apart, and has ordered the copy's uses on this stream.
+    unsafe {
+        match stream.map(|(device, stream)| stream_of(device, stream)).transpose()? {
+            Some(stream) if writes_back => mirror.write_back(&stream)?,
+            Some(stream) => mirror.remember(&stream)?,
+            None if writes_back => {
+                let tiles =
+                    |all| slice::from_raw_parts(at(all), bytes).chunks(pinpool::Mirror::TILE);
+                let pairs = tiles(copy).zip(tiles(digests)).enumerate();
+                for (tile, (now, _)) in pairs.filter(|(_, (now, then))| now != then) {
+                    at(original)
+                        .add(tile * pinpool::Mirror::TILE)
+                        .copy_from(now.as_ptr(), now.len());
                 }
-                None => at(digests).copy_from(at(copy), bytes),
             }
+            None => at(digests).copy_from(at(copy), bytes),
         }
-        Ok(())
     }
+    Ok(())
 }

@@ -5,7 +5,7 @@ import weakref
 
 import pytest
 import torch
-from pinpool._offload import arrangement, link
+from pinpool._offload import arrangement, guards, homes, link
 from pinpool.torch import offload
 from torch import nn
 
@@ -158,14 +158,14 @@ def late_link(monkeypatch):
 
 def is_mirrored(weight):
     """Whether it is streamed, and is on the device at this moment."""
-    storage = weight.untyped_storage()
-    return hasattr(storage, "_pinpool_on_host") and storage.data_ptr() != storage._pinpool_on_host[1]
+    storage = guards.storages_of(weight)[0]
+    return hasattr(storage, "_pinpool_home") and homes.home(storage) is None
 
 
 def note_mirrored(modules):
     """From now on, the list is told whether each of these modules finds its weight on the device."""
     seen = []
-    is_streamed = lambda weight: hasattr(weight.untyped_storage(), "_pinpool_on_host")  # noqa: E731
+    is_streamed = lambda weight: hasattr(guards.storages_of(weight)[0], "_pinpool_home")  # noqa: E731
     for module in modules:
         module.register_forward_pre_hook(
             lambda it, _: seen.append(is_mirrored(it.weight) or not is_streamed(it.weight))

@@ -24,7 +24,7 @@ from offloading import (  # noqa: E402
     twins,
 )
 from offloading import late_link as late_link  # noqa: E402
-from pinpool._pytorch.private.graphs import saved_since  # noqa: E402
+from pinpool._pytorch.private.graphs import nodes_since, saved_by  # noqa: E402
 from pinpool.torch import offload  # noqa: E402
 from test_offload_libraries import adapted, bitsandbytes_4, bitsandbytes_8, llama, torchao_int8  # noqa: E402
 from torch import nn  # noqa: E402
@@ -333,7 +333,13 @@ def test_autograd_keeps_no_converted_copy_of_a_streamed_weight(device, make, dty
     for each in (model, resident):
         with torch.enable_grad(), torch.autocast(device, dtype, dtype is not None):
             loss = each(x.requires_grad_()).sum()
-        kept.append(sum(it.data.numel() == WIDTH * WIDTH for it in saved_since(0, {loss.grad_fn})))
+        kept.append(
+            sum(
+                it.data.numel() == WIDTH * WIDTH
+                for node in nodes_since(0, {loss.grad_fn})
+                for it in saved_by(node)
+            )
+        )
         slopes.append(torch.autograd.grad(loss, x)[0])
     assert kept == [0, 16] and torch.equal(*slopes)
 

@@ -5,7 +5,7 @@ use std::{fs::File, os::fd::AsRawFd};
 use std::{io, ops::Range, sync::LazyLock};
 
 use memmap2::MmapMut;
-use sysinfo::{MemoryRefreshKind, ProcessRefreshKind, ProcessesToUpdate, System};
+use sysinfo::{CGroupLimits, MemoryRefreshKind, ProcessRefreshKind, ProcessesToUpdate, System};
 
 use crate::base::{
     error::{Error, Result},
@@ -17,17 +17,34 @@ pub(crate) const HUGE_PAGE: usize = 2 * MIB;
 /// The memory that this process may use: the machine's, or its container's if that is less.
 pub(crate) fn usable() -> Result<usize> {
     static USABLE: LazyLock<Option<u64>> = LazyLock::new(|| {
-        let mut system = System::new().ok()?;
-        system.refresh_memory_specifics(MemoryRefreshKind::nothing().with_ram());
-        let pid = sysinfo::Pid::from_u32(std::process::id());
-        let nothing = ProcessRefreshKind::nothing().without_tasks();
-        system.refresh_processes_specifics(ProcessesToUpdate::Some(&[pid]), false, nothing);
-        let groups = [system.cgroup_limits(), system.process(pid).and_then(|p| p.cgroup_limits())];
-        let limits = groups.iter().flatten().map(|group| group.total_memory);
+        let (system, groups) = survey()?;
+        let limits = groups.iter().map(|group| group.total_memory);
         limits.chain([system.total_memory()]).filter(|&bytes| bytes > 0).min()
     });
     let unknown = || Error::config("limit", "the machine's memory is unknown; give it in bytes");
     USABLE.map(|bytes| bytes as usize).ok_or_else(unknown)
+}
+
+/// How much more this process could take now, if the page cache gave way. It is for the Python package.
+///
+/// A container's figures do not tell shared memory from that cache, so `shared` is what the caller has of it.
+#[doc(hidden)]
+pub fn available_memory(shared: usize) -> Option<usize> {
+    let (system, groups) = survey()?;
+    let left =
+        groups.iter().map(|group| group.total_memory.saturating_sub(group.rss + shared as u64));
+    left.chain([system.available_memory()]).min().map(|bytes| bytes as usize)
+}
+
+/// The memory of the machine, and of the containers that this process is in.
+fn survey() -> Option<(System, Vec<CGroupLimits>)> {
+    let mut system = System::new().ok()?;
+    system.refresh_memory_specifics(MemoryRefreshKind::nothing().with_ram());
+    let pid = sysinfo::Pid::from_u32(std::process::id());
+    let nothing = ProcessRefreshKind::nothing().without_tasks();
+    system.refresh_processes_specifics(ProcessesToUpdate::Some(&[pid]), false, nothing);
+    let groups = [system.cgroup_limits(), system.process(pid).and_then(|p| p.cgroup_limits())];
+    Some((system, groups.into_iter().flatten().collect()))
 }
 
 /// Zeroed memory from the kernel, unmapped on drop.

@@ -14,6 +14,7 @@ pub(crate) mod file;
 pub(crate) mod fork;
 pub(crate) mod memory;
 pub(crate) mod numa;
+pub(crate) mod page_cache;
 #[cfg(target_os = "linux")]
 pub(crate) mod socket;
 #[cfg(feature = "safetensors")]

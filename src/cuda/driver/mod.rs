@@ -14,6 +14,7 @@ pub(crate) mod graph;
 pub(crate) mod kernel;
 pub(crate) mod memory;
 mod mirror;
+pub(crate) mod packed;
 mod pointer;
 pub(crate) mod stream;
 mod sys;

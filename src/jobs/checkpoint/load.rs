@@ -17,7 +17,10 @@ use super::{
     malformed,
     shard::{FEW_FILES, Shard},
 };
-use crate::base::error::{Error, Result};
+use crate::base::{
+    error::{Error, Result},
+    os::page_cache::PageCache,
+};
 use crate::cuda::flight::WorkResult;
 use crate::jobs::staging::{self, Named};
 use crate::pools::{
@@ -304,19 +307,24 @@ impl Checkpoint {
             let mut files = BTreeMap::new();
             for of_one_file in turns.chunk_by(|(a, _), (b, _)| a.file == b.file) {
                 let position = of_one_file[0].0.file;
-                files.insert(position, self.shards[position].file()?);
+                let (shard, file) = (&self.shards[position], self.shards[position].file()?);
+                let cache = (!shard.is_direct).then(|| PageCache::of(&file)).flatten();
+                files.insert(position, (file, cache));
             }
             let total = turns.iter().map(|(place, _)| place.len()).sum();
             let mut ranges = turns.iter_mut().map(|(place, (name, buffer))| {
                 let path = Some(&*self.shards[place.file].path);
-                let file = Named { file: &files[&place.file], path };
+                let (file, cache) = &files[&place.file];
+                let file = Named { file, path, cache: cache.as_ref() };
                 Ok((file, place.bytes.clone(), buffer.insert(allocate(name, place.len())?)))
             });
             read(&mut ranges, total, &mut |bytes| {
                 done += bytes;
                 progress(done).map_err(from_caller)
             })?;
-            files.iter().try_for_each(|(&position, file)| self.shards[position].check(file))?;
+            files
+                .iter()
+                .try_for_each(|(&position, (file, _))| self.shards[position].check(file))?;
         }
         let tensors = self.tensors.iter().zip(buffers).map(|((name, tensor), data)| {
             let data = data.expect("every tensor had its turn");

@@ -143,7 +143,7 @@ impl Replacement {
     }
 
     fn named(&self) -> Named<'_> {
-        Named { file: &self.file, path: Some(&self.given) }
+        Named { file: &self.file, path: Some(&self.given), cache: None }
     }
 
     fn write_back(&self, written: Range<u64>) {

@@ -6,20 +6,21 @@ use std::{fs::File, io, path::Path};
 
 use crate::base::{
     error::{Error, Result},
-    os,
+    os::{self, page_cache::PageCache},
 };
 use crate::heap::carve::PAGE;
 
-/// A file, with its path if that is known.
+/// A file, with its path if that is known, and a way into its cache if much of it will be read.
 #[derive(Clone, Copy)]
 pub(crate) struct Named<'a> {
     pub(crate) file: &'a File,
     pub(crate) path: Option<&'a Path>,
+    pub(crate) cache: Option<&'a PageCache>,
 }
 
 impl<'a> From<&'a File> for Named<'a> {
     fn from(file: &'a File) -> Named<'a> {
-        Named { file, path: None }
+        Named { file, path: None, cache: None }
     }
 }
 
@@ -35,6 +36,7 @@ impl Named<'_> {
 
     /// Reads at least `needed` bytes from `start`, for a range that goes on to `end`.
     pub(super) fn read(self, start: u64, buffer: &mut [u8], needed: usize, end: u64) -> Result<()> {
+        self.cache.inspect(|cache| cache.fetch(start, needed));
         let mut filled = 0;
         while filled < needed {
             let offset = start + filled as u64;

@@ -41,7 +41,6 @@ unsafe fn allocate<T: DeviceRepr>(len: usize, stream: &Arc<CudaStream>) -> Resul
 }
 
 /// A slice of cudarc's that is not cleared.
-#[cfg(feature = "safetensors")]
 pub(crate) fn allocate_bytes(len: usize, stream: &Arc<CudaStream>) -> Result<CudaSlice<u8>> {
     // SAFETY: any byte is a valid `u8`.
     unsafe { allocate(len, stream) }

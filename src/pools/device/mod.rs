@@ -23,8 +23,9 @@ mod view;
 
 pub use builder::DeviceBuilder;
 pub use handoff::PendingSlice;
+pub(crate) use handoff::allocate_bytes;
 #[cfg(feature = "safetensors")]
-pub(crate) use handoff::{allocate_bytes, retype};
+pub(crate) use handoff::retype;
 pub use kernel::KernelArg;
 pub use lease::DeviceLease;
 pub use pool::DevicePool;

@@ -8,6 +8,7 @@ use std::{
 };
 
 use crate::{
+    codec::{self, Entry},
     state::*,
     stream::{Op, wait_for_gpu},
 };
@@ -15,7 +16,8 @@ use crate::{
 const NOT_FOUND: u32 = 500;
 /// A kernel's handle is its index here, plus this. Modules and libraries all have this handle.
 const FIRST: usize = 0x5CA1E;
-const KERNELS: [&CStr; 4] = [c"scale_add", c"copy_ranges", c"decode", c"mirror"];
+const KERNELS: [&CStr; 6] =
+    [c"scale_add", c"copy_ranges", c"decode", c"mirror", c"pack", c"unpack"];
 
 fn find(out: Out<usize>, name: *const c_char) -> Result {
     // SAFETY: the driver's contract is a C string.
@@ -149,6 +151,37 @@ fn mirror(sim: &mut Sim, launch: Launch) -> Result {
     Ok(())
 }
 
+fn pack(sim: &mut Sim, launch: Launch) -> Result {
+    let ([from, out, table], tiles) =
+        ([0, 1, 2].map(|index| launch.argument::<usize>(index)), launch.blocks);
+    launch.run(sim, move |memory| {
+        let plain = memory.read::<u8>(from, tiles * codec::TILE)?;
+        let plain = plain.chunks(codec::TILE);
+        if table == 0 {
+            let lens = Vec::from_iter(plain.map(|tile| codec::measure(tile) as u32));
+            return memory.update(out, tiles, |out| out.copy_from_slice(&lens));
+        }
+        let table = memory.read::<Entry>(table, tiles + 1)?;
+        plain.zip(table.array_windows()).try_for_each(|(tile, [[start, _], [end, _]])| {
+            let (at, len) = (out + (start - table[0][0]) as usize, (end - start) as usize);
+            memory.update(at, len, |packed| codec::encode(tile, packed))
+        })
+    });
+    Ok(())
+}
+
+/// It uses up the table, as the real one does.
+fn unpack(sim: &mut Sim, launch: Launch) -> Result {
+    let ([room, at], tiles) = ([0, 1].map(|index| launch.argument::<usize>(index)), launch.blocks);
+    launch.run(sim, move |memory| {
+        let table = memory.read::<Entry>(at, tiles + 1)?;
+        ensure(table[tiles][1] == 0, INVALID_VALUE)?;
+        memory.update(at, tiles + 1, |table: &mut [Entry]| table[tiles][1] = 1 << 32)?;
+        memory.update(room, tiles * codec::TILE, |room| codec::decode_in_place(&table, room))
+    });
+    Ok(())
+}
+
 export! {
     fn cuModuleLoadData(sim, out: Out<usize>, image: usize) { put(out, FIRST) }
     fn cuModuleUnload(sim, module: usize) { Ok(()) }
@@ -174,7 +207,7 @@ export! {
         let stream = sim.stream_for_work(stream)?;
         let (blocks, threads) = (grid_x as usize, block_x as usize);
         let launch = Launch { stream, device: sim.streams.device(stream), blocks, threads, arguments };
-        let kernels = [scale_add, copy_ranges, decode, mirror];
+        let kernels = [scale_add, copy_ranges, decode, mirror, pack, unpack];
         kernels.get(function.wrapping_sub(FIRST)).ok_or(INVALID_HANDLE)?(&mut sim, launch)
     }
 }

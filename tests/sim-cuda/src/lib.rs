@@ -3,7 +3,7 @@
 //! It is stricter than the real driver. Work runs late, and newer streams run first. Fresh memory
 //! is dirty. Handles are reused at once. Work that touches freed memory is reported, on standard
 //! error and to [`sim_control`](control::sim_control), which can also count, fail or block any
-//! call. It has two devices, and knows the pool's copy kernel and those of the examples.
+//! call. It has two devices, and knows the pool's kernels and those of the examples.
 //!
 //! Any program can use it: put it on `LD_LIBRARY_PATH` under the name `libcuda.so`.
 //! `SIM_CUDA_INIT=34` or `100` makes it act as the toolkit's stub, or as a driver with no device.
@@ -22,6 +22,9 @@ macro_rules! export {
     )*};
 }
 
+#[expect(dead_code, reason = "only the host makes tables")]
+#[path = "../../../src/base/codec.rs"]
+mod codec;
 mod context;
 mod control;
 mod kernels;

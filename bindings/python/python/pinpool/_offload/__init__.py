@@ -17,6 +17,7 @@ from .._pytorch.private import graphs, modules, storages
 from . import weights
 from .arrangement import Arrangement
 from .census import Census, Subject, offloaded
+from .housing import Housing
 
 # In a pipeline of diffusers, these run at every step, and the others once.
 _DENOISERS = ("transformer", "unet")
@@ -28,6 +29,8 @@ def offload(
     budget: Size | None = None,
     *,
     blocks: Iterable[type[nn.Module] | nn.Module] = (),
+    host_budget: Size | None = None,
+    pack: bool = False,
 ) -> "Offloaded":
     """Has a model run on `device` with at most `budget` bytes of its weights there.
 
@@ -41,11 +44,16 @@ def offload(
             too, and always stay on the device. The default is the least that lets copies overlap with
             compute.
         blocks: The classes or modules that are to cross as a whole, where pinpool's own guess is wrong.
+        host_budget: How much of the model may be pinned, in bytes, as text, or as a share of the host's
+            memory. The rest stays in ordinary memory or in its mapped files, and is staged ahead of its use.
+            The default is what the machine can spare. If the driver refuses sooner, that is the limit.
+        pack: Whether to pack the pinned weights, with no loss. Those in bfloat16 then take two thirds of the
+            memory, and cross the link in two thirds of the time.
 
     Raises:
         ValueError: The budget is too small, and the message has the least. Or the model has no values yet,
             or is offloaded already. It is left as it was.
-        MemoryError: Its weights cannot be pinned. It is left on the host.
+        MemoryError: The host has no room for the weights that leave the GPU. The model is left on the host.
     """
     target, models, blocks = devices.resolve(device), _parts(model), list(blocks)
     if target.type not in ("cuda", "cpu"):
@@ -62,8 +70,11 @@ def offload(
         "backward_pass",
         "after_backward_pass",
         "leaves",
+        "shut_storage",
     )
-    storages.plainly(lambda: storages.address_slot(torch.UntypedStorage()))
+    storages.plainly(
+        lambda: (storages.address_slot(probe := torch.UntypedStorage()), storages.is_shut(probe))
+    )
 
     classes = tuple(each for each in blocks if isinstance(each, type))
     named, unmatched = weakref.WeakSet(each for each in blocks if isinstance(each, nn.Module)), blocks
@@ -83,13 +94,15 @@ def offload(
     if unmatched:
         raise ValueError(f"`blocks` names {unmatched[0]!r:.80}, which is no module or class of the model")
 
+    housing = Housing(target, _bytes("host_budget", host_budget, torch.device("cpu")), bool(pack))
     subject = Subject(
-        models, target, _bytes(budget, target), lambda it: isinstance(it, classes) or it in named
+        models, target, _bytes("budget", budget, target), lambda it: isinstance(it, classes) or it in named
     )
+    subject.host_budget = housing.most
     storages.plainly(lambda: Census(subject, True).check_budget())
     arrangement = Arrangement(subject)
     try:
-        arrangement.start()
+        arrangement.start(housing)
     except BaseException:
         arrangement.remove()
         raise
@@ -112,12 +125,12 @@ def _parts(model: Any) -> list[nn.Module]:
     return sorted(found, key=lambda it: (it not in denoisers, -sum(each.numel() for each in it.parameters())))
 
 
-def _bytes(budget: Size | None, device: torch.device) -> int | None:
+def _bytes(name: str, budget: Size | None, device: torch.device) -> int | None:
     if budget is None:
         return None
     size = _native.parse_size(text := str(budget).strip())
     if size is None:
-        raise ValueError(f'the budget {budget!r} is not a size; give it in bytes, or like "4GiB" or "60%"')
+        raise ValueError(f'the {name} {budget!r} is not a size; give it in bytes, or like "4GiB" or "60%"')
     if text.endswith("%") and device.type == "cuda":
         return int(torch.cuda.get_device_properties(device).total_memory * float(text[:-1]) / 100)
     return size
@@ -136,7 +149,7 @@ class Offloaded:
             with streamer.lock:
                 if not streamer.visits:
                     arrangement.refresh(streamer)
-                pinned = sum(bundle.size for bundle in streamer.bundles)
+                pinned = streamer.housing.pinned()
                 on_device = streamer.figures.staying + streamer.figures.mirrored
         figures = {
             "on_device": on_device,

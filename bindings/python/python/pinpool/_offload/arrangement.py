@@ -11,10 +11,12 @@ from torch import nn
 
 from .._pytorch.private import modules
 from .._pytorch.private.storages import plainly
-from . import attach, homes, layers, moving, state, weights
+from . import attach, layers, moving, state, stores, uses, weights
 from .census import Census, Changes, Subject, offloaded
 from .homes import Bundle, is_home
+from .housing import Housing
 from .link import Link
+from .mapped import Mappings
 from .plan import Kind
 from .streamer import Figures, Stage, Streamer
 
@@ -26,25 +28,42 @@ class Arrangement:
         self.subject, self.figures, self.budget, self.has_warned = subject, Figures(), 0, False
         self.streamer: Callable[[], Streamer | None] = lambda: None
 
-    def start(self) -> None:
-        streamer = Streamer(Link(self.subject.device), self.figures)
+    def start(self, housing: Housing) -> None:
+        streamer = Streamer(Link(self.subject.device), housing, self.figures)
         self.streamer = weakref.ref(streamer)
+        uses.listen()
         moving.convert(self.subject, self.subject.device)
         self.arrange(streamer, True)
-        homes.return_freed_memory()
+        if housing.most < self.subject.host_budget:
+            # The driver has refused, so fewer weights may be read in place.
+            self.arrange(streamer, False)
+        stores.return_freed_memory()
         for root in self.subject.parts() if streamer.stages else ():
             modules.forget_compiled(root)
 
     def around_conversion(self, module: nn.Module, conversion: Callable[[], object]) -> None:
         if (streamer := self.streamer()) and not streamer.visits:
-            streamer.bundles += moving.within_budget(self.subject, module, conversion)
+            moving.within_budget(self.subject, streamer.housing, module, conversion)
+            # Converting a tensor subclass gives it new leaves, even if their bytes are the same.
+            streamer.has_changed = lambda: True
         else:
             conversion()
 
     def review(self, part: int, is_recording: bool) -> None:
         self.subject.is_recorded |= is_recording
-        if not is_recording and (streamer := self.streamer()):
-            self.subject.ranking.note(part)
+        if not (streamer := self.streamer()):
+            return
+        if is_recording:
+            with streamer.lock:
+                for bundle in streamer.housing.bundles():
+                    plainly(functools.partial(streamer.make_plain, bundle, is_for_good=True))
+            return
+        self.subject.ranking.note(part)
+        streamer.housing.calls += 1
+        self.refresh(streamer)
+        if streamer.housing.is_due():
+            streamer.clear()
+            plainly(lambda: streamer.housing.settle(Mappings()))
             self.refresh(streamer)
 
     def refresh(self, streamer: Streamer) -> None:
@@ -53,8 +72,9 @@ class Arrangement:
 
     def arrange(self, streamer: Streamer, is_first: bool) -> None:
         streamer.reset(has_changed=True)
+        self.subject.host_budget = streamer.housing.most
         self.budget = (
-            plainly(lambda: moving.follow_plan(self.subject, streamer.bundles, is_first)) or self.budget
+            plainly(lambda: moving.follow_plan(self.subject, streamer.housing, is_first)) or self.budget
         )
         changes = plainly(lambda: self.attach(streamer))
         plainly(changes.start)
@@ -63,8 +83,8 @@ class Arrangement:
     def attach(self, streamer: Streamer) -> Changes:
         subject, census = self.subject, Census(self.subject, False)
         needs: dict[Hashable, dict[Bundle, None]] = defaultdict(dict)
-        for bundle, own in census.by_bundle(streamer.bundles).items():
-            bundle.adopt(own)
+        for bundle, own in census.by_bundle(streamer.housing.bundles()).items():
+            bundle.adopt([leaf for weight in own for leaf in weight.leaves])
             for key in {key for weight in own for key in census.items[weight].layers}:
                 needs[key][bundle] = None
         resident = sum(weight.size for weight in census.items if not is_home(weight))
@@ -107,26 +127,26 @@ class Arrangement:
                 offloaded[module] = state.hook(module) if weights.own_tensors(module) else []
 
         lacking = any(
-            sum(it.size for it in stage.bundles) > streamer.room for stage in stages if not stage.is_expert
+            sum(it.size for it in stage.bundles) > streamer.room for stage in stages if not stage.is_in_place
         )
         if (lacking or streamer.room < 0) and not self.has_warned:
             self.has_warned = True
             warnings.warn(
                 "the offloaded model has outgrown its budget, so it reads some weights slowly", stacklevel=2
             )
-        return Changes(census, streamer.bundles)
+        return Changes(census, streamer.housing.bundles())
 
     def remove(self) -> None:
         """Each step looks at the model as it is, so this can be called again after Ctrl-C."""
         if streamer := self.streamer():
             streamer.reset(has_changed=False)
-            streamer.bundles.clear()
+            streamer.housing.retain(lambda _: False)
         for module in list(self.subject.members):
             modules.intercept(module, None)
             modules.around_conversion.pop(module, None)
             for hook in offloaded.get(module, ()):
                 hook.remove()
-        homes.synchronize(self.subject.device)
+        stores.synchronize(self.subject.device)
         moving.convert(self.subject, torch.device("cpu"))
         plainly(lambda: moving.to_host(self.subject))
         for module in list(self.subject.members):

@@ -4,16 +4,17 @@ import functools
 import math
 import sys
 import weakref
+from collections import Counter
 from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import nn
 
-from .._pytorch import private
-from .._pytorch.private import graphs, modules, storages
+from .._pytorch import layouts, private
+from .._pytorch.private import graphs, modules
 from .._pytorch.private.storages import plainly
-from . import casts, state
+from . import casts, state, weights
 from .streamer import Streamer, Visit
 
 
@@ -75,7 +76,7 @@ class Call(modules.Interceptor):
             if self.crowd is not None:
                 streamer.is_crowded = _tokens((*args, *kwargs.values())) >= self.crowd
             stage = streamer.stages.get(self.key)
-            if not stage or stage.is_expert and not streamer.is_crowded:
+            if not stage or stage.is_in_place and not streamer.is_crowded:
                 if not stage and not is_backward:
                     plainly(lambda: streamer.open_scope(visit, self.key))
                 return
@@ -85,9 +86,11 @@ class Call(modules.Interceptor):
                 )
             )
             state.guard_views(visit.bundles, True)
+            # Recomputation keeps its views out of our sight, until the layer's turn in the backward pass.
+            streamer.allow_views(dict.fromkeys(stage.bundles if is_backward else (), math.inf))
             if torch.is_grad_enabled():
                 visit.first_node = private.next_node()
-                visit.users = {bundle: storages.users(bundle.storages) for bundle in stage.bundles}
+                visit.users = {bundle: bundle.users() for bundle in stage.bundles}
             # Autocast would keep a converted copy of each trainable weight. Gradients are summed through
             # those.
             elif any(top.requires_grad for bundle in stage.bundles for top in bundle.tops):
@@ -96,24 +99,55 @@ class Call(modules.Interceptor):
     def follow(self, visits: list[Visit], result: Any, args: Any, kwargs: dict[str, Any]) -> None:
         """Has the layer's weights mirrored again when a backward pass comes to its outputs."""
         stage = self.streamer.stages.get(self.key)
-        if visits and stage and torch.is_grad_enabled() and (self.streamer.is_crowded or not stage.is_expert):
+        if (
+            visits
+            and stage
+            and torch.is_grad_enabled()
+            and (self.streamer.is_crowded or not stage.is_in_place)
+        ):
             hook, nodes = _Backward(self.streamer, self.key), _nodes(result) - _nodes((args, kwargs))
-            leaves = [leaf for bundle in visits[0].users for leaf in bundle.leaves]
-            plainly(lambda: casts.forget(graphs.saved_since(visits[0].first_node, nodes), leaves))
-            hook.views = {
-                id(it): storages.users(it.storages) - users for it, users in visits[0].users.items()
-            }
+            nodes |= plainly(lambda: self.look_at_saved(visits[0], nodes))
+            hook.views = {id(it): it.users() - users for it, users in visits[0].users.items()}
             for node in nodes:
                 node.register_prehook(hook)
             for bundle in stage.bundles:
                 bundle.hooks.add(hook)
+
+    def look_at_saved(self, visit: Visit, outputs: set[Any]) -> set[Any]:
+        """Returns the call's nodes that will read stowed weights, and so cannot do without their mirrors."""
+        leaves = [leaf for bundle in visit.users for leaf in bundle.leaves]
+        stowed = {
+            storage: bundle for bundle in visit.users if not bundle.is_plain for storage in bundle.storages
+        }
+        readers, views = set(), {}
+        for node in graphs.nodes_since(visit.first_node, outputs):
+            saved = list(graphs.saved_by(node))
+            # A custom function may keep tensors as attributes, as those of bitsandbytes do.
+            kept = (
+                [each.data for each in saved] + private.leaves(getattr(node, "__dict__", ()))
+                if stowed
+                else []
+            )
+            for each in kept + casts.forget(saved, leaves):
+                for leaf in (
+                    weights.leaves_of(each, None) if stowed and isinstance(each, torch.Tensor) else ()
+                ):
+                    if layouts.is_only_bytes(leaf.tensor) and (
+                        bundle := stowed.get(leaf.tensor.untyped_storage())
+                    ):
+                        readers.add(node)
+                        views[id(leaf.tensor)] = bundle, leaf.tensor
+        for each in leaves:
+            views.pop(id(each), None)
+        self.streamer.allow_views(Counter(bundle for bundle, _ in views.values()))
+        return readers
 
     def end(self, visits: list[Visit], caches_casts: bool) -> None:
         torch.set_autocast_cache_enabled(caches_casts)
         for visit in visits:
             self.streamer.leave(visit)
             state.guard_views(visit.bundles, False)
-            if visit.is_scope and any(it.has_host_views() for it in self.streamer.bundles):
+            if visit.is_scope and any(it.has_host_views() for it in list(self.streamer.housing.by_store)):
                 # The program may write the host's views as soon as the call has returned.
                 self.streamer.link.current().synchronize()
 
@@ -132,6 +166,9 @@ class _Backward:
             with streamer.lock:
                 if stage := streamer.stages.get(self.key):
                     streamer.is_crowded = self.is_crowded
+                    # A graph that this pass makes will read the weights with no hook of ours.
+                    for bundle in stage.bundles if torch.is_grad_enabled() else ():
+                        plainly(functools.partial(streamer.make_plain, bundle))
                     plainly(lambda: streamer.hold_for_backward(stage))
 
 

@@ -14,8 +14,12 @@ from .._pytorch.layouts import Layout, whole
 from .._pytorch.private.storages import plainly
 
 
-def forget(saved_tensors: Iterable[Any], leaves: list[torch.Tensor]) -> None:
-    """Nothing says where a saved tensor came from, so this compares bytes, which waits for the device."""
+def forget(saved_tensors: Iterable[Any], leaves: list[torch.Tensor]) -> list[torch.Tensor]:
+    """Returns the views of weights that it has left in their place.
+
+    Nothing says where a saved tensor came from, so this compares bytes, which waits for the device.
+    """
+    views = []
     for saved in saved_tensors:
         tensor = saved.data
         if type(tensor) is not torch.Tensor or tensor.requires_grad or tensor.layout != torch.strided:
@@ -34,7 +38,9 @@ def forget(saved_tensors: Iterable[Any], leaves: list[torch.Tensor]) -> None:
                 if torch.equal(whole(storage), whole((cast := weight.to(tensor.dtype)).untyped_storage())):
                     remake = functools.partial(_remake, weight, Layout.of(tensor), _sums(cast))
                     saved.register_hooks(lambda _: None, lambda _, remake=remake: plainly(remake))
+                    views.append(weight)
                     break
+    return views
 
 
 def _remake(weight: torch.Tensor, layout: Layout, sums: torch.Tensor) -> torch.Tensor:

@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+import math
 import operator
 import sys
 import weakref
@@ -40,6 +41,8 @@ class Subject:
         self.members: weakref.WeakKeyDictionary[nn.Module, int] = weakref.WeakKeyDictionary()
         # Once a graph or a trace has the weights' addresses, no weight may move.
         self.is_recorded = False
+        # The most that may be pinned.
+        self.host_budget = math.inf
         _count_additions()
 
     def parts(self) -> dict[nn.Module, int]:
@@ -78,17 +81,19 @@ class Census:
         room = float("inf") if subject.budget is None else subject.budget - self.fixed
         self.layers: dict[nn.Module, Layer] = {}
         for root in roots:
-            self.layers |= Division(root, own.__getitem__, subject.is_named, room).layers
+            self.layers |= Division(root, own.__getitem__, subject.is_named, room, subject.host_budget).layers
         holders = defaultdict(list)
         for layer in self.layers.values():
             for member in layer.members:
                 holders[member].append(layer)
 
         self.items: dict[Weight, Item] = {}
+        self.is_read_in_place: dict[Weight, bool] = {}
         for weight in streamable:
             users = {layer for module in weight.modules for layer in holders[module]}
             kind = next((kind for kind in Kind if any(layer.kind == kind for layer in users)), Kind.LOOSE)
             keys = frozenset(id(layer.module) for layer in users if layer.kind == kind != Kind.TABLE)
+            self.is_read_in_place[weight] = {layer.kind for layer in users} != {Kind.DENSE}
             is_trainable = any(leaf.top is not None and leaf.top.requires_grad for leaf in weight.leaves)
             self.items[weight] = Item(
                 weight.size, kind, keys, self.parts[weight.modules[0]], is_trainable, weight not in held
@@ -122,7 +127,7 @@ class Changes:
 
     def __init__(self, census: Census, bundles: list[Bundle]) -> None:
         self.subject, self.tops = census.subject, census.survey.tops
-        self.leaves = [leaf for bundle in bundles for leaf in bundle.leaves]
+        self.stores, self.leaves = [bundle.store for bundle in bundles], [it.leaves for it in bundles]
         self.aliased = [it.storage for it in census.weights if it.is_aliased and not is_home(it)]
 
     def start(self) -> None:
@@ -135,7 +140,10 @@ class Changes:
 
     def now(self) -> object:
         forms = list(map(operator.attrgetter("dtype", "requires_grad", "is_cpu"), self.tops))
-        addresses = list(map(torch.Tensor.data_ptr, self.leaves))
+        # The program cannot rebind a stowed weight without making it plain.
+        are_plain = [store.plain is not None for store in self.stores]
+        leaves = itertools.chain.from_iterable(itertools.compress(self.leaves, are_plain))
+        addresses = are_plain, list(map(torch.Tensor.data_ptr, leaves))
         return _additions[0], len(self.subject.members), list(self.subject.ranking.parts), forms, addresses
 
     def __call__(self) -> bool:

@@ -1,98 +1,176 @@
 """Where a streamed weight lives: in pinned memory, as an ordinary tensor of the device.
 
 The GPU reaches that memory over the link, so any code can read and write the weight there, slowly and
-rightly.
+rightly. A weight that is packed or not pinned is *stowed*. It is made plain before any such use.
 """
 
-import ctypes
-import itertools
-import os
-import sys
+import dataclasses
+import operator
 import weakref
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
-import numpy as np
 import torch
 
-from .._pools import owner
+from .. import _native
 from .._pytorch import private
 from .._pytorch.layouts import Layout
 from .._pytorch.private import storages
-from . import errand
+from . import guards
+from .mapped import Mappings
+from .stores import Part, Store
 from .weights import Leaf, Weight
 
 
-class _Memory:
-    """It goes back to the system, and not just to its pool, when the last tensor over it dies."""
+class Home(NamedTuple):
+    """A streamed weight's storage has this as an attribute, which lasts while any tensor has that storage."""
 
-    def __init__(self, size: int, device: torch.device) -> None:
-        self.pool, self.device, self.process = owner.pool("models", device.index), device, os.getpid()
-        self.block = self.pool.allocate(size, None)
-        self.__array_interface__ = self.block.__array_interface__
+    store: Store
+    number: int
 
-    def __del__(self) -> None:
-        if "block" in vars(self) and not sys.is_finalizing() and self.process == os.getpid():
-            # Nothing tells us of the kernels that use it in place.
-            synchronize(self.device)
-            del self.block
-            self.pool.trim(0)
+    @property
+    def address(self) -> int:
+        return self.store.address + self.store.offsets[self.number]
 
 
-def synchronize(device: torch.device) -> None:
-    if device.type == "cuda":
-        torch.cuda.synchronize(device)
+def home(storage: torch.UntypedStorage) -> Home | None:
+    """Its home, if its bytes are there now."""
+    found: Home | None = getattr(storage, "_pinpool_home", None)
+    return found if found and (storages.is_shut(storage) or storage.data_ptr() == found.address) else None
 
 
-def return_freed_memory() -> None:
-    """glibc keeps the memory of freed tensors of up to 32 MiB, which can be a fifth of a model."""
-    if sys.platform == "linux" and (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)):
-        trim(0)
+def is_home(weight: Weight) -> bool:
+    return home(weight.storage) is not None
+
+
+def is_in_file(weight: Weight, mappings: Mappings) -> bool:
+    if at := home(weight.storage):
+        return bool((part := at.store.parts.get(at.number)) and part.file)
+    return mappings.region(weight.bytes()) is not None
+
+
+def part_of(weight: Weight, mappings: Mappings) -> Part:
+    """Its bytes, wherever they are."""
+    if at := home(weight.storage):
+        whole = at.store.part(at.number)
+        return dataclasses.replace(whole, bytes=whole.bytes[weight.start : weight.end])
+    values = weight.bytes()
+    is_ours = values.is_cpu and weight.storage.resizable() and not weight.is_aliased
+    return Part(values, is_ours, mappings.region(values))
+
+
+def move_out(weight: Weight, device: torch.device) -> None:
+    """Makes it an ordinary weight there. One that is in a file stays mapped if that is the host."""
+    if not is_home(weight):
+        storage = weight.bytes().to(device, copy=True).untyped_storage()
+    elif (part := part_of(weight, Mappings())).file and device.type == "cpu":
+        storage = part.bytes.untyped_storage()[part.bytes.storage_offset() :][: len(part.bytes)]
+    else:
+        part.read_into(values := torch.empty_like(part.bytes, device=device))
+        storage = values.untyped_storage()
+    weight.rebind(storage, guards.lift)
+
+
+def open_at_home(storage: torch.UntypedStorage) -> None:
+    """It is for one whose store has been made plain."""
+    if storages.is_shut(storage) and (at := home(storage)):
+        storages.point(storage, at.address)
+        storages.reopen(storage)
 
 
 class Bundle:
-    """Weights that the same layers need. They lie together, and so cross the link in one copy."""
+    """Weights that the same layers need. They lie together, and so cross the link in one copy.
 
-    def __init__(self, weights: list[Weight], device: torch.device, pinned: _Memory) -> None:
-        *self.offsets, self.size = itertools.accumulate((weight.size for weight in weights), initial=0)
-        memory = np.asarray(pinned)
-        self.host, self.storages = torch.from_numpy(memory), list[torch.UntypedStorage]()
-        # The same bytes as tensors of the host have them, for `state_dict`.
-        self.host_storages: list[torch.UntypedStorage] = []
-        for weight, offset in zip(weights, self.offsets, strict=True):
-            on_host = torch.from_numpy(memory[offset:][: weight.end - weight.start]).copy_(weight.bytes())
-            storage = private.storage_at(on_host.data_ptr(), device, len(on_host))
-            # This lasts for as long as any tensor has the storage.
-            storage._pinpool_on_host = on_host.untyped_storage(), on_host.data_ptr()
-            self.storages.append(storage)
-            self.host_storages.append(on_host.untyped_storage())
-            weight.rebind(storage)
-        self.slots = list(zip(map(storages.address_slot, self.storages), self.offsets, strict=True))
+    Making one, and changing its store's form, are errands, since they must not be left half done.
+    """
+
+    def __init__(self, weights: list[Weight], store: Store) -> None:
+        self.store, self.size, self.storages = store, store.size, list[torch.UntypedStorage]()
+        leaves: list[Leaf] = []
+        for number, weight in enumerate(weights):
+            at = Home(store, number)
+            self.storages.append(
+                storage := private.storage_at(at.address, store.device, store.lengths[number])
+            )
+            storage._pinpool_home = at
+            store.host_storages[number]._pinpool_of = weakref.ref(store)
+            leaves += weight.rebind(storage, guards.lift if self.is_plain else guards.stow)
+        self.slots = list(zip(map(storages.address_slot, self.storages), store.offsets, strict=True))
         # The hooks that its layers have in autograd's graphs, for as long as those live.
         self.hooks: weakref.WeakSet[Any] = weakref.WeakSet()
-        self.adopt([])
+        self.adopt(leaves)
 
-    def adopt(self, weights: list[Weight]) -> None:
+    @property
+    def is_plain(self) -> bool:
+        return self.store.plain is not None
+
+    def adopt(self, found: list[Leaf]) -> None:
         """Notes the leaves that have its storages now."""
-        leaves = {id(leaf.tensor): leaf for weight in weights for leaf in weight.leaves}.values()
+        leaves = {id(leaf.tensor): leaf for leaf in found}.values()
         self.leaves = [leaf.tensor for leaf in leaves]
         self.tops = list({id(leaf.top): leaf.top for leaf in leaves if leaf.top is not None}.values())
+        self.own_storages = [leaf.untyped_storage() for leaf in self.leaves]
         self.parameters = [
             (leaf, leaf.tensor.untyped_storage(), Layout.of(leaf.tensor))
             for leaf in leaves
             if leaf.holder is None
         ]
+        if not self.is_plain:
+            self.guard()
 
     def versions(self) -> list[Any]:
         return [private.version(each) for each in self.leaves + self.tops if not each.is_inference()]
 
+    def users(self) -> int:
+        return storages.users(self.storages)
+
     def is_aliased(self) -> bool:
         """Whether there is a view of a weight that autograd has not saved."""
         saved: int = sum(hook.views.get(id(self), 0) for hook in self.hooks)
-        return storages.users(self.storages) > len(self.leaves) + saved
+        return self.users() > len(self.leaves) + saved
 
-    def has_host_views(self) -> bool:
-        return storages.users(self.host_storages) > 0
+    def has_its_leaves(self) -> bool:
+        return all(map(operator.is_, map(torch.Tensor.untyped_storage, self.leaves), self.own_storages))
+
+    def can_stow(self) -> bool:
+        """Whether nothing could reach its weights but through leaves, which can be guarded."""
+        is_held = any(private.tensor_count(leaf) > 1 for leaf in self.leaves)
+        is_viewed = self.users() > len(self.leaves) or self.store.has_host_views()
+        is_here = all(map(home, self.storages)) and self.has_its_leaves()
+        return is_here and not (is_held or is_viewed or self.store.is_fixed)
+
+    def guard(self) -> None:
+        for tensor in self.leaves + self.tops:
+            guards.guard(tensor)
+
+    def shut(self) -> None:
+        self.guard()
+        for storage in self.storages:
+            guards.shut(storage)
+
+    def open(self) -> None:
+        for storage in self.storages:
+            storages.reopen(storage)
+        for tensor in self.leaves + self.tops:
+            guards.unguard(tensor)
+
+    def make_plain(self, keeps_files: bool, engaged: _native.Mirror | None) -> None:
+        if not engaged:
+            return self.change(lambda store: store.pin(keeps_files))
+        self.store.pin(keeps_files)
+        engaged.set_original(self.store.address)
+        self.open()
+
+    def change(self, change: Callable[[Store], object]) -> None:
+        """Has its store take another form."""
+        self.shut()
+        try:
+            change(self.store)
+        finally:
+            for storage, offset in zip(self.storages, self.store.offsets, strict=True):
+                storages.point(storage, self.store.address + offset)
+            if self.is_plain:
+                self.open()
 
     def take_up_rebound(self) -> None:
         """Brings back each parameter that a call has given new memory of the same form, which nothing else
@@ -100,32 +178,12 @@ class Bundle:
 
         Layerwise casting does that to every weight, which would all stay on the device.
         """
-        for leaf, home, layout in self.parameters:
-            if (now := leaf.tensor.untyped_storage()) is not home and _can_return(leaf, now, home, layout):
-                layout.over(home).copy_(leaf.tensor.detach())
-                leaf.rebind(layout, home)
+        for leaf, own, layout in self.parameters:
+            if (now := leaf.tensor.untyped_storage()) is not own and _can_return(leaf, now, own, layout):
+                layout.over(own).copy_(leaf.tensor.detach())
+                leaf.rebind(leaf.over(layout, own))
 
 
-def bundles(groups: list[list[Weight]], device: torch.device) -> Iterator[Bundle]:
-    """Another thread pins the memory of each while the one before is filled."""
-    pinning = (errand.start(_Memory, sum(weight.size for weight in group), device) for group in groups)
-    following = next(pinning, None)
-    for group in groups:
-        assert following
-        pinned, following = following.result(), next(pinning, None)
-        yield Bundle(group, device, pinned)
-
-
-def _can_return(leaf: Leaf, now: torch.UntypedStorage, home: torch.UntypedStorage, layout: Layout) -> bool:
-    is_alone = (storages.users([now]), storages.users([home])) == (1, 0) and now.resizable()
-    return is_alone and now.device == home.device and Layout.of(leaf.tensor) == layout
-
-
-def host_storage(storage: torch.UntypedStorage) -> torch.UntypedStorage | None:
-    """The same bytes as a storage of the host, if they are at home now."""
-    on_host, address = getattr(storage, "_pinpool_on_host", (None, None))
-    return on_host if address == storage.data_ptr() else None
-
-
-def is_home(weight: Weight) -> bool:
-    return host_storage(weight.storage) is not None
+def _can_return(leaf: Leaf, now: torch.UntypedStorage, own: torch.UntypedStorage, layout: Layout) -> bool:
+    is_alone = (storages.users([now]), storages.users([own])) == (1, 0) and now.resizable()
+    return is_alone and now.device == own.device and Layout.of(leaf.tensor) == layout

@@ -14,6 +14,7 @@ from .plan import Kind
 _LARGE_TABLE = 1 << 20
 # With this many picks for each expert, reading in place takes as long as the link needs for them all.
 _PICKS_PER_EXPERT = 2.25
+_TABLES = (nn.Embedding, nn.EmbeddingBag)
 _LISTS = (nn.ModuleList, nn.ModuleDict, nn.Sequential)
 # These give their children's weights to one fused call, and never call those children.
 _FUSED = (nn.MultiheadAttention, nn.TransformerEncoderLayer, nn.RNNBase)
@@ -37,9 +38,13 @@ class Division:
         own: Callable[[nn.Module], int],
         is_named: Callable[[nn.Module], bool],
         room: float,
+        host_room: float,
     ) -> None:
         self.own, self.is_named, self.room = own, is_named, room
         self.sizes: dict[nn.Module, int] = {}
+        tables = [it for it in model.modules() if isinstance(it, _TABLES) and own(it) >= _LARGE_TABLE]
+        # Only pinned memory can be read in place.
+        self.tables = set(tables if sum(map(own, tables)) <= host_room else ())
         self.listed_experts = {
             expert
             for name, module in model.named_modules()
@@ -51,7 +56,7 @@ class Division:
         self.divide(model, (), set())
 
     def kind(self, module: nn.Module) -> Kind:
-        if isinstance(module, nn.Embedding | nn.EmbeddingBag) and self.own(module) >= _LARGE_TABLE:
+        if module in self.tables:
             return Kind.TABLE
         is_called_so = "experts" in type(module).__name__.lower() or hasattr(module, "num_experts")
         is_stacked = is_called_so and any(weight.dim() > 2 for weight in module.parameters(recurse=False))

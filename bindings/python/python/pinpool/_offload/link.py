@@ -6,12 +6,16 @@ When it is released, a kernel writes home whatever has changed, and the storages
 
 import os
 from collections.abc import Callable
+from concurrent.futures import Future, wait
 from typing import Any
 
 import torch
 
 from .. import _native
+from .._pools import owner
+from . import errand
 from .homes import Bundle
+from .stores import Part
 
 
 class HostStream:
@@ -33,6 +37,7 @@ class Link:
     def __init__(self, device: torch.device) -> None:
         self.device, self.process = device, os.getpid()
         self.stream: Any = torch.cuda.Stream(device) if device.type == "cuda" else HostStream()
+        self.stagings: list[Future[object]] = []
 
     def current(self) -> Any:
         return torch.cuda.current_stream(self.device) if self.device.type == "cuda" else self.stream
@@ -55,6 +60,32 @@ class Link:
             for stream in earlier:
                 torch.cuda.set_stream(stream)
 
+    def stage(self, parts: list[tuple[Part, torch.Tensor]], is_cached: bool, after: Any) -> Future[object]:
+        """Uploads bytes that are not pinned, on other threads, after the event and the earlier stagings."""
+
+        def upload() -> None:
+            wait(earlier)
+            if not (stream := self.handle(self.stream)):
+                for part, target in parts:
+                    part.read_into(target)
+                return
+            self.stream.wait_event(after)
+            jobs = []
+            for part, target in parts:
+                part.check()
+                offset = part.offset()
+                file = part.file.reader(is_cached) if part.file and offset is not None else None
+                jobs.append(
+                    (file, offset or 0 if file else part.bytes.data_ptr(), len(target), target.data_ptr())
+                )
+            _native.upload_parts(jobs, owner.pool("files", self.device.index), stream)
+            for part, _ in parts:
+                part.check()
+
+        earlier = self.stagings
+        self.stagings = [errand.start(upload)]
+        return self.stagings[0]
+
 
 class Mirror:
     """Each method can be called again if Ctrl-C has cut it short."""
@@ -65,36 +96,85 @@ class Mirror:
         self.streams = [link.current()]
         self.ready: Any = None
         self.is_uploaded = False
+        # What it needs if its bundle is stowed.
+        self.packed, self.table = bundle.store.packed, torch.empty(0)
+        self.staging: Future[object] | None = None
+        # How many tensors may have its storages when it is released, if the bundle is to stay stowed.
+        self.most_users: float = 0
         memo_bytes = _native.Mirror.memo_bytes(size, link.device.type == "cuda")
         self.memory, self.memo = (
             torch.empty(n, dtype=torch.uint8, device=link.device) for n in (size, memo_bytes)
         )
-        addresses = bundle.host.data_ptr(), self.memory.data_ptr(), self.memo.data_ptr()
+        addresses = bundle.store.address, self.memory.data_ptr(), self.memo.data_ptr()
         self.switch = _native.Mirror(*addresses, size, bundle.slots)
 
     def upload(self) -> None:
         # Queued work may still use this memory, or write the weights at home.
-        self.link.stream.wait_event(self.streams[0].record_event())
-        self.link.upload(self.memory, self.bundle.host)
+        store, free = self.bundle.store, self.streams[0].record_event
+        if store.plain is not None:
+            self.send(self.memory, store.plain, free())
+        elif self.packed:
+            table, rest = store.packed_parts
+            self.table = torch.empty_like(table, device=self.link.device)
+            self.send(self.table, table, event := free())
+            self.send(self.memory[store.size - len(rest) :], rest, event)
+        else:
+            parts = [(store.parts[number], target) for number, target in enumerate(store.slices(self.memory))]
+            self.staging = self.link.stage(parts, store.is_cached, free())
         self.ready, self.is_uploaded = self.link.stream.record_event(), True
 
-    def engage(self, is_safe: Callable[[], bool]) -> bool:
+    def send(self, memory: torch.Tensor, host: torch.Tensor, after: Any) -> None:
+        self.link.stream.wait_event(after)
+        self.link.upload(memory, host)
+
+    def prepare(self) -> Any:
+        """Has the current stream, which it returns, wait for the plain bytes."""
         stream = self.link.current()
         if stream not in self.streams:
             self.streams.append(stream)
+        if self.staging:
+            self.staging.result()
         stream.wait_event(self.ready)
+        if self.packed:
+            self.switch.unpack(self.link.handle(stream), self.packed, self.table.data_ptr())
+            self.ready = stream.record_event()
+        return stream
+
+    def engage(self, is_safe: Callable[[], bool]) -> bool:
+        stream = self.prepare()
+        if not self.switch.is_engaged and not self.bundle.is_plain:
+            self.most_users = self.bundle.users()
         if not self.switch.engage(self.link.handle(stream), is_safe):
             return False
         # Another stream that joins in must not write before the digests are taken.
         self.ready = stream.record_event()
+        if not self.bundle.is_plain:
+            self.bundle.open()
         return True
 
     def release(self, is_safe: Callable[[], bool]) -> bool:
+        return self.after_all_streams(lambda stream: self.switch.release(stream, is_safe))
+
+    def examine(self, is_safe: Callable[[], bool]) -> bool:
+        """Starts to find out whether anything has written to it, which `is_written` then tells."""
+        memo = torch.empty_like(self.memo)
+        if not self.after_all_streams(lambda stream: self.switch.take_memo(stream, memo.data_ptr(), is_safe)):
+            return False
+        self.answer = memo.ne(self.memo).any().to("cpu", non_blocking=True)
+        self.ready = self.link.current().record_event()
+        return True
+
+    def is_written(self) -> bool:
+        if self.link.device.type == "cuda":
+            self.ready.synchronize()
+        return bool(self.answer)
+
+    def after_all_streams(self, step: Callable[[tuple[int, int] | None], bool]) -> bool:
         stream = self.link.current()
         others = [other for other in self.streams if other != stream]
         for other in others:
             stream.wait_event(other.record_event())
-        if not self.switch.release(self.link.handle(stream), is_safe):
+        if not step(self.link.handle(stream)):
             return False
         self.ready = stream.record_event()
         for other in others:
@@ -103,5 +183,6 @@ class Mirror:
 
     def close(self) -> None:
         """Afterwards a mirror that is not engaged may be dropped, even if its upload still runs."""
+        wait([self.staging] if self.staging else [])
         for stream in (self.streams[0], self.link.current()):
             stream.wait_event(self.ready if self.is_uploaded else self.link.stream.record_event())

@@ -9,18 +9,23 @@ from torch import nn
 
 from .._pytorch import private
 from .._pytorch.private.storages import plainly
-from . import homes, weights
+from . import homes, stores, weights
 from .census import Census, Subject
 from .homes import Bundle, is_home
+from .housing import Housing
+from .mapped import Mappings
+from .stores import Store
 from .weights import Survey, Weight
 
 
-def follow_plan(subject: Subject, bundles: list[Bundle], is_first: bool) -> int:
-    """Puts each weight where a new plan wants it, brings `bundles` up to date, and returns the budget."""
-    census, device = Census(subject, is_first), subject.device
-    members = census.by_bundle(bundles)
+def follow_plan(subject: Subject, housing: Housing, is_first: bool) -> int:
+    """Puts each weight where a new plan wants it, and returns the budget."""
+    census, device, mappings = Census(subject, is_first), subject.device, Mappings()
+    members = census.by_bundle(housing.bundles())
     # A bundle stays whole if the program has a view of any weight in it.
-    stuck = [it for it, own in members.items() if it.has_host_views() or not all(map(subject.can_leave, own))]
+    stuck = [
+        it for it, own in members.items() if it.store.has_host_views() or not all(map(subject.can_leave, own))
+    ]
     for weight in (weight for it in stuck for weight in members[it]):
         census.items[weight].can_move = False
     plan = census.plan()
@@ -38,18 +43,26 @@ def follow_plan(subject: Subject, bundles: list[Bundle], is_first: bool) -> int:
         if item.can_move and weight in streamed:
             leaving[item.layers or weight].append(weight)
     whole = {tuple(own): it for it, own in members.items() if len(own) == len(it.storages)}
-    bundles[:] = stuck + [whole[own] for own in map(tuple, leaving.values()) if own in whole]
-    regrouped = [own for own in leaving.values() if tuple(own) not in whole]
+    kept = {*stuck, *(whole[own] for own in map(tuple, leaving.values()) if own in whole)}
+    housing.retain(kept.__contains__)
+    for own in (own for own in leaving.values() if tuple(own) not in whole):
+        housing.admit(own, mappings)
+    for tenant in housing.tenants:
+        own = members[tenant.bundle] if tenant.bundle else tenant.weights
+        tenant.is_read_in_place = any(census.is_read_in_place[weight] for weight in own)
+        tenant.rank = min(subject.ranking.parts.index(census.items[weight].part) for weight in own)
+        if tenant.bundle:
+            tenant.bundle.adopt([leaf for weight in own for leaf in weight.leaves])
     # From here on, an old bundle is freed as soon as its last weight has moved.
-    del members, whole
+    del members, whole, kept, stuck
 
-    if regrouped or coming:
-        homes.synchronize(device)
+    if coming or is_first:
+        stores.synchronize(device)
     if is_first:
         _move_gradients(census.survey.tops, {id(leaf.top) for it in streamed for leaf in it.leaves}, device)
-    bundles += homes.bundles(regrouped, device)
+    housing.settle(mappings, is_first)
     for weight in coming:
-        weight.move_to(device)
+        homes.move_out(weight, device)
     return budget
 
 
@@ -64,16 +77,18 @@ def convert(subject: Subject, device: torch.device) -> None:
             private.convert_module(module, functools.partial(_moved, device), recurse=False)
             for weight in _own_weights(module):
                 if weight.storage.device.type != "cpu":
-                    plainly(functools.partial(weight.move_to, torch.device("cpu")))
+                    plainly(functools.partial(homes.move_out, weight, torch.device("cpu")))
 
 
-def within_budget(subject: Subject, module: nn.Module, conversion: Callable[[], object]) -> list[Bundle]:
+def within_budget(
+    subject: Subject, housing: Housing, module: nn.Module, conversion: Callable[[], object]
+) -> None:
     """`model.half()` makes each new weight on the device, so the streamed ones go home at once."""
     streamed = {weight.name for weight in _own_weights(module) if is_home(weight)}
     conversion()
     now = (it for it in _own_weights(module) if it.name in streamed and it.storage.device == subject.device)
-    new = [weight for weight in now if not is_home(weight) and subject.can_leave(weight)]
-    return plainly(lambda: list(homes.bundles([new], subject.device))) if new else []
+    if new := [weight for weight in now if not is_home(weight) and subject.can_leave(weight)]:
+        plainly(lambda: housing.add(new))
 
 
 def _moved(device: torch.device, tensor: torch.Tensor) -> torch.Tensor:
@@ -88,7 +103,7 @@ def to_host(subject: Subject) -> None:
     )
     for weight in survey.weights:
         if weight.storage.device != host or is_home(weight):
-            weight.move_to(host)
+            homes.move_out(weight, host)
     for top in survey.tops:
         if top.is_leaf and top.grad is not None:
             private.set_data(top.grad, top.grad.to(host, copy=True))
@@ -99,6 +114,8 @@ def _move_gradients(tops: list[torch.Tensor], streamed: set[int], device: torch.
     for top in {id(top): top for top in tops if top.is_leaf and top.grad is not None}.values():
         assert top.grad is not None
         if id(top) in streamed and weights.has_bytes(top.grad):
-            list(homes.bundles([[Weight.of(top.grad)]], device))
+            store = Store([homes.part_of(weight := Weight.of(top.grad), Mappings())], device)
+            store.pin(False)
+            Bundle([weight], store)
         else:
             private.set_data(top.grad, top.grad.to(device))

@@ -1,5 +1,6 @@
 """An offloaded model's `state_dict`, which has views of the streamed weights as tensors of the host."""
 
+import functools
 import weakref
 from collections.abc import Iterable
 from typing import Any
@@ -8,10 +9,10 @@ import torch
 from torch import nn
 
 from .._pytorch import layouts, private
-from . import homes
+from .._pytorch.private.storages import plainly
+from . import stores, uses
 from .homes import Bundle
-from .streamer import send_home
-from .weights import own_tensors
+from .weights import own_class, own_tensors
 
 # For a streamed weight's storage, the views that the program has been given, by their ids.
 _views: "weakref.WeakKeyDictionary[torch.UntypedStorage, weakref.WeakValueDictionary[int, torch.Tensor]]" = (
@@ -30,10 +31,15 @@ def hook(module: nn.Module) -> list[torch.utils.hooks.RemovableHandle]:
 def _give_host_views(module: nn.Module, state: dict[str, Any], prefix: str, _: object) -> None:
     for key in (prefix + name for name, _ in module.named_parameters(recurse=False, remove_duplicate=False)):
         tensor = state.get(key)
-        if type(tensor) is torch.Tensor and layouts.is_only_bytes(tensor):
-            if (on_host := homes.host_storage(storage := tensor.untyped_storage())) is not None:
-                homes.synchronize(tensor.device)
-                view = state[key] = layouts.Layout.of(tensor).over(on_host)
+        if (
+            isinstance(tensor, torch.Tensor)
+            and own_class(tensor) is torch.Tensor
+            and layouts.is_only_bytes(tensor)
+        ):
+            storage = plainly(functools.partial(torch.Tensor.untyped_storage, tensor))
+            if (view := uses.host_view(storage, layouts.Layout.of(tensor))) is not None:
+                stores.synchronize(storage.device)
+                state[key] = view
                 _views.setdefault(storage, weakref.WeakValueDictionary())[id(view)] = view
 
 
@@ -61,6 +67,6 @@ class _InCall(torch.Tensor):
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         used = {id(each) for each in private.leaves((args, kwargs))}
         for storage in [storage for storage, views in list(_views.items()) if used & set(views)]:
-            send_home(storage)
-            homes.synchronize(storage.device)
+            uses.send_home(storage)
+            stores.synchronize(storage.device)
         return nn.Parameter.__torch_function__(func, types, args, kwargs or {})

@@ -1,6 +1,6 @@
 """Having each layer's weights mirrored for its call, and starting on the next ones in time.
 
-Nothing here is needed for a right result. A layer that gets no mirror reads its weights at home.
+A layer that gets no mirror reads its weights at home, for which stowed ones are made plain.
 """
 
 import dataclasses
@@ -9,15 +9,13 @@ import os
 import sys
 import threading
 import weakref
-from collections.abc import Callable, Hashable, Iterable
+from collections.abc import Callable, Hashable, Iterable, Mapping
 from typing import Any
 
-import torch
-
-from .._pytorch import layouts, private
-from .._pytorch.private import exports
+from .._pytorch import private
 from .._pytorch.private.storages import plainly
 from .homes import Bundle
+from .housing import Housing
 from .link import Link, Mirror
 from .order import Order
 from .watch import Tripwire, Users
@@ -34,6 +32,11 @@ class Stage:
     number: int
     bundles: list[Bundle]
     is_expert: bool
+
+    @functools.cached_property
+    def is_in_place(self) -> bool:
+        """Whether a call with few tokens needs no mirror."""
+        return self.is_expert and all(bundle.is_plain for bundle in self.bundles)
 
 
 @dataclasses.dataclass(eq=False)
@@ -62,10 +65,9 @@ class Figures:
 class Streamer:
     """All its state follows from `visits`, so after Ctrl-C at any point `tidy` puts it right."""
 
-    def __init__(self, link: Link, figures: Figures) -> None:
-        self.link, self.figures, self.room = link, figures, 0
+    def __init__(self, link: Link, housing: Housing, figures: Figures) -> None:
+        self.link, self.housing, self.figures, self.room = link, housing, figures, 0
         self.stages: dict[Hashable, Stage] = {}
-        self.bundles: list[Bundle] = []
         # It has the model's weights, so it must die with the model.
         self.has_changed: Callable[[], bool] = bool
         self.lock = threading.RLock()
@@ -84,8 +86,7 @@ class Streamer:
         self.backward_turn: object = None
         # The position of the layer that was called last, if no call of the model enclosed that.
         self.last_bare = sys.maxsize
-        _streamers.add(self)
-        exports.watch(_before_export)
+        streamers.add(self)
 
     def assign(self, stages: list[Stage], firsts: dict[Hashable, list[Stage]], room: int) -> None:
         """`firsts` has the stages below each scope. No mirror may be left."""
@@ -93,11 +94,11 @@ class Streamer:
         together: weakref.WeakSet[Users] = weakref.WeakSet()
         self.users = {bundle: Users(bundle, together) for stage in stages for bundle in stage.bundles}
         for is_crowded, order in self.orders.items():
-            keys = [stage.key for stage in stages if is_crowded or not stage.is_expert]
+            keys = [stage.key for stage in stages if is_crowded or not stage.is_in_place]
             order.guesses = {(key, False): (after, False) for key, after in zip(keys, keys[1:], strict=False)}
             order.guesses |= {(after, True): (key, True) for key, after in zip(keys, keys[1:], strict=False)}
             for scope, below in {None: stages, **firsts}.items():
-                first = next((stage.key for stage in below if is_crowded or not stage.is_expert), None)
+                first = next((stage.key for stage in below if is_crowded or not stage.is_in_place), None)
                 order.guesses[scope and (scope, None)] = first and (first, False)
 
     def wait_for_turn(self) -> None:
@@ -139,6 +140,9 @@ class Streamer:
             if not self.mirrors[bundle].engage(tripwire.check() if tripwire else bool):
                 self.close(bundle)
             self.stop_watching(bundle)
+        for bundle in stage.bundles:
+            if bundle not in self.mirrors:
+                self.make_plain(bundle)
 
     def hold_for_backward(self, stage: Stage) -> None:
         """Autograd runs a layer's nodes together, so they are done when those of another start."""
@@ -232,22 +236,56 @@ class Streamer:
             if mirror and mirror.switch.is_engaged:
                 self.stop_watching(bundle)
                 bundle.take_up_rebound()
+                self.put_away(mirror)
                 if bundle in self.expected and self.can_watch(bundle):
                     self.watch(bundle)
                 self.users[bundle].when_gone(mirror.release)
-                if bundle.has_host_views():
+                if bundle.store.has_host_views():
                     self.link.current().synchronize()
             if not (mirror and mirror.is_uploaded and bundle in self.expected and bundle in self.tripwires):
                 self.close(bundle)
         self.count()
 
+    def allow_views(self, counts: Mapping[Bundle, float]) -> None:
+        """Autograd has this many new views of each, which it uses only while the bundle is mirrored."""
+        for bundle, count in counts.items():
+            if mirror := self.mirrors.get(bundle):
+                mirror.most_users += count
+
+    def put_away(self, mirror: Mirror) -> None:
+        """A stowed bundle has no home to write to, so the host waits to hear whether it needs one."""
+        if (bundle := mirror.bundle).is_plain:
+            return
+        bundle.guard()
+        self.users[bundle].when_gone(mirror.examine)
+        # This keeps the GPU at work until the next layer's kernels are queued.
+        for following in (self.mirrors[it] for it in self.expected[:1] if it in self.mirrors):
+            if following.packed and following.is_uploaded:
+                following.prepare()
+        if mirror.is_written() or bundle.users() > mirror.most_users or not bundle.has_its_leaves():
+            self.make_plain(bundle)
+        else:
+            bundle.shut()
+            mirror.switch.leave()
+
+    def make_plain(self, bundle: Bundle, operands: Iterable[Bundle] = (), is_for_good: bool = False) -> None:
+        bundle.store.is_fixed |= is_for_good or self.link.is_capturing()
+        if not bundle.is_plain:
+            if (mirror := self.mirrors.get(bundle)) and not mirror.switch.is_engaged:
+                self.close(bundle)
+            busy = {*operands, *self.mirrors, *(each for visit in self.visits for each in visit.bundles)}
+            engaged = self.mirrors[bundle].switch if bundle in self.mirrors else None
+            self.housing.make_plain(bundle, engaged, None if self.link.is_capturing() else busy)
+
     def can_watch(self, bundle: Bundle) -> bool:
         """The tripwire does not see the program's own views. Those in autograd's graphs are only read."""
-        return not bundle.has_host_views() and (bool(self.cursors) or not bundle.is_aliased())
+        is_seen = bool(self.cursors) or not (bundle.is_plain and bundle.is_aliased())
+        return is_seen and not bundle.store.has_host_views()
 
     def close(self, bundle: Bundle) -> None:
         if bundle in self.mirrors:
             if self.mirrors[bundle].switch.is_engaged:
+                self.put_away(self.mirrors[bundle])
                 self.users[bundle].when_gone(self.mirrors[bundle].release)
             self.mirrors[bundle].close()
             del self.mirrors[bundle]
@@ -268,7 +306,7 @@ class Streamer:
         self.clear()
         self.has_changed = lambda: has_changed
         self.assign([], {}, 0)
-        for bundle in self.bundles:
+        for bundle in self.housing.bundles():
             bundle.adopt([])
 
     def __del__(self) -> None:
@@ -280,24 +318,9 @@ def _size(bundles: Iterable[Bundle]) -> int:
     return sum(bundle.size for bundle in bundles)
 
 
-_streamers: "weakref.WeakSet[Streamer]" = weakref.WeakSet()
-
-
-def _before_export(tensor: torch.Tensor) -> None:
-    """Another library keeps the address that it is given, so that must be the lasting one."""
-    if layouts.is_only_bytes(tensor):
-        send_home(tensor.untyped_storage())
-
-
-def send_home(storage: torch.UntypedStorage) -> None:
-    """If this is a streamed weight's, the rest of its layer's call reads it at home."""
-    for streamer in list(_streamers) if hasattr(storage, "_pinpool_on_host") else ():
-        with streamer.lock:
-            for bundle in [bundle for bundle in streamer.mirrors if storage in bundle.storages]:
-                plainly(functools.partial(streamer.close, bundle))
-
+streamers: "weakref.WeakSet[Streamer]" = weakref.WeakSet()
 
 # Dropping an event is a CUDA call, which a forked child must not make. So it keeps what it inherits.
 _inherited: list[object] = []
 if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=lambda: _inherited.extend(each.mirrors for each in _streamers))
+    os.register_at_fork(after_in_child=lambda: _inherited.extend(each.mirrors for each in streamers))

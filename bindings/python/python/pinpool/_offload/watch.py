@@ -3,6 +3,7 @@
 import functools
 import itertools
 import operator
+import os
 import sys
 import threading
 import time
@@ -16,10 +17,13 @@ from torch import nn
 
 from .._pytorch import private
 from .._pytorch.private import storages
+from . import guards
 from .homes import Bundle
+from .weights import own_class
 
 # A thread whose innermost frame is in one of these files is waiting, and is in no operation.
-_WAITING = ("threading.py", "queue.py", "selectors.py", "connection.py", "futures/thread.py", "attach.py")
+_OURS = (os.path.join("_offload", f"{name}.py") for name in ("attach", "uses", "link", "stores", "errand"))
+_WAITING = ("threading.py", "queue.py", "selectors.py", "connection.py", "futures/thread.py", *_OURS)
 # How long a new name is waited out, and a new view: far longer than an operation takes, even on a busy
 # machine. A program names all weights at once, so that is paid once. Views are paid for by each layer.
 _FOR_A_NAME, _FOR_A_VIEW, _LOOKS = 0.5, 0.03, 30
@@ -34,21 +38,24 @@ class Tripwire:
 
     def __init__(self, bundle: Bundle) -> None:
         self.bundle, self.versions = bundle, bundle.versions()
+        # Any use of a stowed bundle closes its mirror.
+        self.leaves = bundle.leaves if bundle.is_plain else []
 
     def set(self) -> None:
-        for leaf in self.bundle.leaves:
+        for leaf in self.leaves:
+            guards.unguard(leaf)
             if not isinstance(leaf, _Watched):
                 leaf.__class__ = _watched(type(leaf))
 
     def check(self) -> Callable[[], bool]:
         """A function, for one call, that says whether it is still intact. It runs no Python."""
-        watched = map(isinstance, self.bundle.leaves, itertools.repeat(_Watched))
+        watched = map(isinstance, self.leaves, itertools.repeat(_Watched))
         return functools.partial(all, itertools.chain([self.versions == self.bundle.versions()], watched))
 
     def clear(self) -> None:
-        watched = [leaf for leaf in self.bundle.leaves if isinstance(leaf, _Watched)]
+        watched = [leaf for leaf in self.leaves if isinstance(leaf, _Watched)]
         for leaf in watched:
-            leaf.__class__ = getattr(leaf, "_pinpool_class", type(leaf))
+            leaf.__class__ = own_class(leaf)
 
 
 class _Watched:

@@ -1,7 +1,7 @@
 """Finding the bytes behind a module's parameters and buffers, and giving them other bytes."""
 
 import dataclasses
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple
 
 import torch
@@ -25,14 +25,17 @@ class Leaf(NamedTuple):
     holder: object = None
     name: str = ""
 
-    def rebind(self, layout: Layout, storage: torch.UntypedStorage) -> None:
+    def over(self, layout: Layout, storage: torch.UntypedStorage) -> torch.Tensor:
         with private.InferenceMode(self.tensor.is_inference()):
-            values = layout.over(storage)
-        if self.holder is not None and type(self.tensor) is torch.Tensor:
+            return layout.over(storage)
+
+    def rebind(self, values: torch.Tensor) -> "Leaf":
+        if self.holder is not None and own_class(self.tensor) is torch.Tensor:
             # It may be a view, which would keep its base alive.
             setattr(self.holder, self.name, values)
-        else:
-            private.set_data(self.tensor, values)
+            return self._replace(tensor=values)
+        private.set_data(self.tensor, values)
+        return self
 
 
 @dataclasses.dataclass(eq=False)
@@ -57,20 +60,37 @@ class Weight:
 
     @property
     def size(self) -> int:
-        return -(-(self.end - self.start) // ALIGNMENT) * ALIGNMENT
+        return aligned(self.end - self.start)
 
     def bytes(self) -> torch.Tensor:
         return layouts.whole(self.storage)[self.start : self.end]
 
-    def rebind(self, storage: torch.UntypedStorage) -> None:
-        """The storage has a copy of the bytes. The weight is of no more use afterwards."""
-        for leaf, layout in [(leaf, Layout.of(leaf.tensor, self.start)) for leaf in self.leaves]:
-            leaf.rebind(layout, storage)
+    def rebind(
+        self,
+        storage: torch.UntypedStorage,
+        before: Callable[[torch.UntypedStorage, list[torch.Tensor]], None],
+    ) -> list[Leaf]:
+        """The storage has a copy of the bytes. The weight is of no more use afterwards.
+
+        `before` is given the storage and every tensor that will have it, just before any does.
+        """
+        views = [leaf.over(Layout.of(leaf.tensor, self.start), storage) for leaf in self.leaves]
+        before(
+            storage, [it for leaf in self.leaves for it in (leaf.tensor, leaf.top) if it is not None] + views
+        )
+        leaves = list(map(Leaf.rebind, self.leaves, views))
         self.leaves.clear()
         del self.storage
+        return leaves
 
-    def move_to(self, device: torch.device) -> None:
-        self.rebind(self.bytes().to(device, copy=True).untyped_storage())
+
+def aligned(size: int) -> int:
+    return -(-size // ALIGNMENT) * ALIGNMENT
+
+
+def own_class(tensor: torch.Tensor) -> Any:
+    """A tensor that is being watched has a subclass of this."""
+    return getattr(type(tensor), "_pinpool_class", type(tensor))
 
 
 def own_tensors(module: nn.Module) -> list[tuple[str, torch.Tensor]]:
@@ -91,16 +111,16 @@ def _is_bitsandbytes(value: object) -> bool:
     return type(value).__module__.startswith("bitsandbytes")
 
 
-def _leaves(value: Any, top: torch.Tensor | None, holder: object = None, name: str = "") -> Iterator[Leaf]:
+def leaves_of(value: Any, top: torch.Tensor | None, holder: object = None, name: str = "") -> Iterator[Leaf]:
     if isinstance(value, torch.Tensor) and private.is_wrapper(value):
         for inner in value.__tensor_flatten__()[0]:  # type: ignore[attr-defined]
-            yield from _leaves(getattr(value, inner), top, value, inner)
+            yield from leaves_of(getattr(value, inner), top, value, inner)
     elif isinstance(value, torch.Tensor):
         yield Leaf(value, top, holder, name)
     # bitsandbytes does not follow that protocol. It keeps scales and aliases in plain attributes.
     if _is_bitsandbytes(value) and (holder is None or not isinstance(value, nn.Module)):
         for key, inner in list(vars(value).items()):
-            yield from _leaves(inner, top, value, key)
+            yield from leaves_of(inner, top, value, key)
 
 
 class Survey:
@@ -113,7 +133,7 @@ class Survey:
             own, parameters = own_tensors(module), set(map(id, module.parameters(recurse=False)))
             self.tops += (tensor for _, tensor in own)
             for name, top in (*own, ("state", None)):
-                for leaf in _leaves(module if top is None else top, top):
+                for leaf in leaves_of(module if top is None else top, top):
                     is_tiny = leaf.holder is not None and leaf.tensor.numel() * leaf.tensor.itemsize <= _TINY
                     stays = is_tiny or top is not None and id(top) not in parameters
                     mention = leaf, f"{prefix}.{name}".lstrip("."), module, stays

@@ -13,11 +13,15 @@ _RANKS = ["LOCAL_WORLD_SIZE", "SLURM_NTASKS_PER_NODE", "OMPI_COMM_WORLD_LOCAL_SI
 
 def default_limit() -> str:
     """A quarter of the memory, shared out among the ranks on this host."""
+    return f"{25 / ranks():f}%"
+
+
+def ranks() -> int:
     told = (os.environ.get(name, "") for name in _RANKS)
-    ranks = max((int(text) for text in told if text.isdecimal()), default=0)
-    if not ranks and torch.distributed.is_available() and torch.distributed.is_initialized():
-        ranks = min(torch.distributed.get_world_size(), torch.cuda.device_count() or os.cpu_count() or 1)
-    return f"{25 / max(ranks, 1):f}%"
+    count = max((int(text) for text in told if text.isdecimal()), default=0)
+    if not count and torch.distributed.is_available() and torch.distributed.is_initialized():
+        count = min(torch.distributed.get_world_size(), torch.cuda.device_count() or os.cpu_count() or 1)
+    return max(count, 1)
 
 
 def resolve(device: Device) -> torch.device:

@@ -22,6 +22,7 @@ _NAMES = {
     "save": "torch.serialization:_save",
     "is_wrapper": "torch.utils._python_dispatch:is_traceable_wrapper_subclass",
     "storage_at": "torch._C:_construct_storage_from_data_pointer",
+    "shut_storage": "torch._C:_set_storage_data_ptr_access_error_msg",
     "use_count": "torch._C:_storage_Use_Count",
     "storage_handle": "torch._C:StorageBase._cdata.__get__",
     "tensor_count": "torch._C:TensorBase._use_count",

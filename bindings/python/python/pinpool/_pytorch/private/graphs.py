@@ -7,18 +7,23 @@ from typing import Any
 from .. import private
 
 
-def saved_since(start: int, nodes: set[Any]) -> Iterator[Any]:
-    """Each `SavedTensor` that has no hooks yet, in the nodes that lead to these and are from `start` on."""
+def nodes_since(start: int, nodes: set[Any]) -> Iterator[Any]:
+    """The nodes that lead to these and are from `start` on."""
     waiting, seen = list(nodes), {None, *nodes}
     for node in waiting:
         if node._sequence_nr() >= start:
             waiting += (new := {each for each, _ in node.next_functions} - seen)
             seen |= new
-            for name in _saved_names(node.__class__):
-                found = getattr(node, name, ())
-                for saved in found if isinstance(found, tuple) else (found,):
-                    if saved is not None and saved.unpack_hook is None and saved.data is not None:
-                        yield saved
+            yield node
+
+
+def saved_by(node: Any) -> Iterator[Any]:
+    """Each `SavedTensor` of its that has no hooks yet."""
+    for name in _saved_names(node.__class__):
+        found = getattr(node, name, ())
+        for saved in found if isinstance(found, tuple) else (found,):
+            if saved is not None and saved.unpack_hook is None and saved.data is not None:
+                yield saved
 
 
 @functools.cache

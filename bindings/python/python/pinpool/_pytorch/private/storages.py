@@ -1,5 +1,6 @@
 """Who uses a storage, and where it keeps the address of its bytes."""
 
+import contextlib
 import ctypes
 import functools
 from collections.abc import Callable, Iterable, Iterator
@@ -38,6 +39,37 @@ def _slot_offset() -> int:
         if probe.data_ptr() == moved:
             return index * ctypes.sizeof(ctypes.c_size_t)
     raise private.missing("a storage that starts with its address")
+
+
+def point(storage: torch.UntypedStorage, address: int) -> None:
+    """It is only for a storage that owns no memory."""
+    ctypes.c_size_t.from_address(address_slot(storage)).value = address
+
+
+def is_shut(storage: torch.UntypedStorage) -> bool:
+    """Whether `shut_storage` has made every use of its bytes an error."""
+    return ctypes.c_bool.from_address(private.storage_handle(storage) + _shut_offsets()[0]).value
+
+
+def reopen(storage: torch.UntypedStorage) -> None:
+    for offset in _shut_offsets():
+        ctypes.c_bool.from_address(private.storage_handle(storage) + offset).value = False
+
+
+@functools.cache
+def _shut_offsets() -> list[int]:
+    """The call that undoes `shut_storage` is missing from 2.11. So this finds the flags that it sets."""
+    probe = private.storage_at(0x5EED0000, torch.device("cpu"), 1)
+    start = (ctypes.c_uint8 * 72).from_address(private.storage_handle(probe))
+    before = list(start)
+    private.shut_storage(private.storage_handle(probe), "")
+    offsets = [at for at, byte in enumerate(start) if byte != before[at]]
+    if offsets and all((before[at], start[at]) == (0, 1) for at in offsets):
+        start[:] = before
+        with contextlib.suppress(RuntimeError):
+            probe.data_ptr()
+            return offsets
+    raise private.missing("a storage that can be shut and opened")
 
 
 def plainly(work: Callable[[], T]) -> T:

@@ -1,0 +1,140 @@
+"""Hearing of each use of a stowed weight, before it is made.
+
+Its tensors take on a subclass, which PyTorch asks first. Code that passes that by, as C++ can, finds the
+storage shut, and gets an error.
+"""
+
+import functools
+import sys
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import nn
+
+from .._pytorch import layouts, private
+from .weights import leaves_of, own_class
+
+_REFUSAL = (
+    "this offloaded weight is packed or not pinned, and was used outside its layer's call in a way that "
+    "pinpool cannot see; call its data_ptr() first, or offload without `pack` and with a larger `host_budget`"
+)
+# These change no bytes. They are tried as things are, since most need none, and can be tried again.
+_HARMLESS = {
+    *("__get__", "__set__", "__len__", "__dir__", "size", "dim", "numel", "nelement", "ndimension", "stride"),
+    *("element_size", "storage_offset", "get_device", "is_floating_point", "is_complex", "is_contiguous"),
+    *("is_inference", "is_conj", "is_neg", "requires_grad_", "register_hook", "detach", "__hash__"),
+    *("to", "cuda", "type", "half", "bfloat16", "float", "_has_compatible_shallow_copy_type"),
+}
+# Whoever calls one of these may keep the address.
+_TAKE_ADDRESS = {"data_ptr", "untyped_storage", "storage", "_typed_storage"}
+
+# It makes these tensors plain, and is told whether for good. `uses` sets it.
+make_plain: Callable[[list[torch.Tensor], bool], None] = lambda _tensors, _is_for_good: None  # noqa: E731
+
+
+class Guarded:
+    __slots__ = ()
+
+
+def guard(tensor: torch.Tensor) -> None:
+    if not isinstance(tensor, Guarded):
+        tensor.__class__ = _guarded(own_class(tensor))
+
+
+def unguard(tensor: torch.Tensor) -> None:
+    if isinstance(tensor, Guarded):
+        tensor.__class__ = own_class(tensor)
+
+
+def shut(storage: torch.UntypedStorage) -> None:
+    private.shut_storage(private.storage_handle(storage), _REFUSAL)
+
+
+def stow(storage: torch.UntypedStorage, tensors: list[torch.Tensor]) -> None:
+    shut(storage)
+    for tensor in tensors:
+        guard(tensor)
+
+
+def lift(_: torch.UntypedStorage, tensors: list[torch.Tensor]) -> None:
+    """The opposite of `stow`, for tensors that are about to get plain bytes."""
+    for tensor in tensors:
+        unguard(tensor)
+
+
+def storages_of(tensor: torch.Tensor) -> list[torch.UntypedStorage]:
+    """Those of its leaves. It asks no subclass."""
+    with private.NoFunctionModes():
+        return [
+            it.tensor.untyped_storage() for it in leaves_of(tensor, None) if layouts.is_only_bytes(it.tensor)
+        ]
+
+
+@functools.cache
+def _guarded(kind: Any) -> Any:
+    # `Parameter(leaf)` takes it for a subclass, whose `detach` must then keep its class.
+    def detach(tensor: Any) -> Any:
+        if kind in (nn.Parameter, torch.Tensor) and sys._getframe(1).f_code is nn.Parameter.__new__.__code__:
+            make_plain([tensor], False)
+            return nn.Parameter(tensor, False) if kind is nn.Parameter else tensor.detach()
+        return kind.detach(tensor)
+
+    members = {
+        "__slots__": (),
+        "__module__": kind.__module__,
+        "_pinpool_class": kind,
+        "__torch_function__": classmethod(torch.compiler.disable(_use, reason="its weight is offloaded")),
+        # A copy that is made by its type is an ordinary one.
+        "__new__": lambda _, *args, **kwargs: kind(*args, **kwargs),
+        "detach": detach,
+    }
+    return type(kind)(kind.__name__, (kind, Guarded), members)
+
+
+def _use(_: Any, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    name, kwargs = getattr(func, "__name__", ""), kwargs or {}
+    tensors = [each for each in private.leaves((args, kwargs)) if isinstance(each, torch.Tensor)]
+    guarded = [each for each in tensors if isinstance(each, Guarded)]
+    if not guarded:
+        return nn.Parameter.__torch_function__(func, types, args, kwargs)
+    is_rebinding = name == "__set__" and getattr(func.__self__, "__name__", "") == "data"
+    if name in _HARMLESS and not (is_rebinding and storages_of(args[0]) != storages_of(args[1])):
+        try:
+            return _try(func, args, kwargs, guarded)
+        except RuntimeError as error:
+            if _REFUSAL not in str(error):
+                raise
+    make_plain(tensors, name in _TAKE_ADDRESS)
+    return func(*args, **kwargs)
+
+
+def _try(func: Any, args: Any, kwargs: Any, guarded: Sequence[torch.Tensor]) -> Any:
+    """Any view that it makes is guarded too."""
+    special = [each for each in guarded if own_class(each) not in (nn.Parameter, torch.Tensor)]
+    try:
+        # Another library's class has its own say in the call.
+        for each in special:
+            unguard(each)
+        if len(special) == len(guarded):
+            result = func(*args, **kwargs)
+        else:
+            result = nn.Parameter.__torch_function__(func, (), args, kwargs)
+    finally:
+        for each in special:
+            guard(each)
+    if isinstance(result, torch.Tensor) and any(map(is_stowed, storages_of(result))):
+        with private.NoFunctionModes():
+            found = [
+                leaf.tensor
+                for leaf in leaves_of(result, None)
+                if any(map(is_stowed, storages_of(leaf.tensor)))
+            ]
+        for each in (result, *found):
+            guard(each)
+    return result
+
+
+def is_stowed(storage: torch.UntypedStorage) -> bool:
+    home = getattr(storage, "_pinpool_home", None)
+    return home is not None and home.store.plain is None

@@ -1,0 +1,104 @@
+"""Readying a streamed weight for a use that a mirror, or a stowed form, cannot serve."""
+
+import functools
+import threading
+from collections.abc import Callable, Iterable
+
+import torch
+
+from .._pytorch import layouts
+from .._pytorch.private import exports
+from .._pytorch.private.storages import plainly
+from . import errand, guards, homes
+from .homes import Bundle, Home
+from .stores import Store
+from .streamer import Streamer, streamers
+
+# It is for the stores that have outlived their bundles.
+_lock = threading.RLock()
+
+
+def listen() -> None:
+    guards.make_plain = _make_plain
+    exports.watch(_before_export)
+
+
+def _store(storage: torch.UntypedStorage) -> Store | None:
+    home: Home | None = getattr(storage, "_pinpool_home", None)
+    return home.store if home else None
+
+
+def _with_bundles(stores: Iterable[Store | None], work: Callable[[Streamer, list[Bundle]], None]) -> None:
+    """Each streamer that has any of these is given its own, under its lock."""
+    for streamer in list(streamers):
+        with streamer.lock:
+            tenants = (streamer.housing.by_store.get(store) for store in stores if store)
+            if bundles := [tenant.bundle for tenant in tenants if tenant and tenant.bundle]:
+                plainly(functools.partial(work, streamer, bundles))
+
+
+def _make_plain(tensors: list[torch.Tensor], is_for_good: bool) -> None:
+    storages = [storage for tensor in tensors for storage in guards.storages_of(tensor)]
+    left = _pin(set(filter(None, map(_store, storages))), is_for_good)
+    for storage in storages:
+        if _store(storage) in left:
+            homes.open_at_home(storage)
+    for tensor in tensors:
+        if not any(map(guards.is_stowed, guards.storages_of(tensor))):
+            guards.unguard(tensor)
+
+
+def _pin(stores: set[Store], is_for_good: bool) -> set[Store]:
+    """Returns those that have no bundle."""
+
+    def make_plain(streamer: Streamer, bundles: list[Bundle]) -> None:
+        for bundle in bundles:
+            streamer.make_plain(bundle, bundles, is_for_good)
+            left.discard(bundle.store)
+
+    left = set(stores)
+    _with_bundles(stores, make_plain)
+    with _lock:
+        for store in left:
+            if store.plain is None:
+                errand.run(functools.partial(store.pin, False))
+    return left
+
+
+def _before_export(tensor: torch.Tensor) -> None:
+    """Another library keeps the address that it is given, so that must be the lasting one."""
+    for storage in guards.storages_of(tensor) if layouts.is_only_bytes(tensor) else ():
+        if _store(storage):
+            _make_plain([tensor], True)
+            send_home(storage)
+        elif store := getattr(storage, "_pinpool_of", lambda: None)():
+            _pin({store}, True)
+
+
+def send_home(storage: torch.UntypedStorage) -> None:
+    """If this is a streamed weight's, the rest of its layer's call reads it at home."""
+
+    def close(streamer: Streamer, bundles: list[Bundle]) -> None:
+        streamer.make_plain(bundles[0])
+        streamer.close(bundles[0])
+
+    _with_bundles([_store(storage)], close)
+
+
+def host_view(storage: torch.UntypedStorage, layout: layouts.Layout) -> torch.Tensor | None:
+    """A view of the same bytes as a tensor of the host, if they are at home. Packed ones are unpacked."""
+
+    def look(streamer: Streamer | None, bundles: list[Bundle]) -> None:
+        if not views and (home := homes.home(storage)):
+            if home.store.plain is None:
+                if streamer:
+                    streamer.close(bundles[0])
+                    streamer.housing.is_unsettled = True
+                errand.run(functools.partial(home.store.expose, home.number))
+            views.append(layout.over(home.store.host_storages[home.number]))
+
+    views: list[torch.Tensor] = []
+    _with_bundles([_store(storage)], look)
+    with _lock:
+        plainly(lambda: look(None, []))
+    return views[0] if views else None
