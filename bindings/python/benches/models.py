@@ -7,12 +7,14 @@ Each job wants a process of its own. It needs transformers and psutil, and 20 GB
 
 import argparse
 import importlib
+import mmap
 import os
 import shutil
 import statistics
 import tempfile
 import time
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
@@ -79,6 +81,39 @@ def loads(path: Path) -> None:
     for device in ("cuda", "cpu"):
         times = [seconds(lambda: pinpool.torch.load_file(path, device)) for _ in range(4)]  # noqa: B023
         row(f"load_file to {device}, GB/s", *(size / 1e9 / each for each in times))
+
+
+def cold_loads(path: Path) -> None:
+    """Before each, the file is dropped from the page cache. The disk's own rate is that of direct reads."""
+
+    def read_directly() -> None:
+        def read(first: int) -> None:
+            memory = mmap.mmap(-1, 1 << 20)
+            for offset in range(first << 20, size, 16 << 20):
+                os.preadv(file, [memory], offset)
+
+        file = os.open(path, os.O_RDONLY | os.O_DIRECT)
+        with ThreadPoolExecutor(16) as threads:
+            list(threads.map(read, range(16)))
+        os.close(file)
+
+    def rate(work: Callable[[], object], is_cold: bool = True) -> float:
+        with open(path, "rb") as file:
+            if is_cold:
+                os.fsync(file.fileno())
+                os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+        return size / 1e9 / seconds(work)
+
+    size, load = path.stat().st_size, lambda: pinpool.torch.load_file(path, "cuda")
+    reference = importlib.import_module("safetensors.torch").load_file
+    row("safetensors, cold, GB/s", rate(lambda: reference(path, "cuda")))
+    for _ in range(2):
+        row(
+            "direct reads; load_file, cold; and again, GB/s",
+            rate(read_directly),
+            rate(load),
+            rate(load, False),
+        )
 
 
 def saves(folder: Path) -> None:
@@ -207,14 +242,14 @@ def frameworks(folder: Path) -> None:
 
 
 if __name__ == "__main__":
-    jobs = {job.__name__: job for job in (moves, loads, saves, five_saves, frameworks)}
+    jobs = {job.__name__: job for job in (moves, loads, cold_loads, saves, five_saves, frameworks)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("job", choices=jobs)
     parser.add_argument("--installed", action="store_true", help="call install() first")
-    parser.add_argument("--checkpoint", type=Path, help="the file that `loads` reads")
+    parser.add_argument("--checkpoint", type=Path, help="the file that is loaded")
     options = parser.parse_args()
-    if (options.job == "loads") != bool(options.checkpoint):
-        parser.error("--checkpoint goes with the job `loads`")
+    if options.job.endswith("loads") != bool(options.checkpoint):
+        parser.error("--checkpoint goes with the jobs `loads` and `cold_loads`")
     if options.installed:
         pinpool.torch.install()
     with tempfile.TemporaryDirectory() as scratch:

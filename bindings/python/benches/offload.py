@@ -13,6 +13,7 @@ import gc
 import importlib
 import itertools
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 import pinpool.torch
@@ -43,8 +44,9 @@ def by_diffusers(model: nn.Module) -> None:
 WAYS: dict[str, Callable[[Any], Any]] = {
     "resident": lambda _: None,
     "offload": pinpool.torch.offload,
+    "packed": functools.partial(pinpool.torch.offload, pack=True),
+    "unpinned": functools.partial(pinpool.torch.offload, host_budget="512MiB"),
     "half": lambda it: pinpool.torch.offload(it, budget=sum(each.nbytes for each in it.parameters()) // 2),
-    "1.32GB": functools.partial(pinpool.torch.offload, budget="1.32GB"),
     "4GiB": functools.partial(pinpool.torch.offload, budget="4GiB"),
     "8GiB": functools.partial(pinpool.torch.offload, budget="8GiB"),
     "diffusers": by_diffusers,
@@ -66,7 +68,8 @@ def compare(
             if way != "diffusers" or options.job != "four_bits":
                 model.cpu()
             took = seconds(functools.partial(WAYS[way], model))
-            row(f"{name}, {way}: set-up, s; host memory", took, (host_used() - before) / size)
+            shares = (host_used() - before) / size, pinpool.stats()["models"]["pinned"] / size
+            row(f"{name}, {way}: set-up, s; host memory; pinned", took, *shares)
         for what, work in works.items():
             torch.cuda.empty_cache()
             work()
@@ -94,7 +97,47 @@ def text() -> None:
             f"{it.numel()} tokens": functools.partial(lambda it: model(it)[0], it) for it in prompts
         }
 
-    compare("Llama", ["resident", "offload", "half", "diffusers"], make, 5)
+    compare("Llama", ["resident", "offload", "packed", "unpinned", "half", "diffusers"], make, 5)
+
+
+def mapped() -> None:
+    """The Llama at 16 tokens, from files that `from_pretrained` has mapped. The first run saves them.
+
+    To try a cap on memory, run it again in a container that has one, with `--ways offload`.
+    """
+    folder, prompt = options.folder, torch.arange(16, device="cuda")[None]
+    if not (folder / "expected.pt").exists():
+        model = llama("LlamaModel", 18, 8192)[0]
+        model.save_pretrained(folder)
+        torch.save(model(prompt)[0], folder / "expected.pt")
+    for way in options.ways or ["offload", "unpinned"]:
+        model = None
+        gc.collect()
+        model, before = transformers.LlamaModel.from_pretrained(folder), host_used()
+        size, took = (
+            sum(each.nbytes for each in model.parameters()),
+            seconds(functools.partial(WAYS[way], model)),
+        )
+        is_equal = torch.equal(model(prompt)[0], torch.load(folder / "expected.pt"))
+        times = [seconds(functools.partial(model, prompt)) for _ in range(2)]
+        held = (host_used() - before) / 2**30, pinpool.stats()["models"]["pinned"] / 2**30
+        row(
+            f"mapped, {way}: set-up, s; ms; GB/s; new GiB; pinned GiB; equal",
+            took,
+            1e3 * min(times),
+            size / 1e9 / min(times),
+            *held,
+            is_equal,
+        )
+
+
+def sizes() -> None:
+    """The pinned bytes of the real model in `--folder`, packed over plain. It needs no GPU."""
+    models = [transformers.AutoModel.from_pretrained(options.folder).layers for _ in range(2)]
+    plain, packed = (
+        pinpool.torch.offload(models[pack], "cpu", pack=bool(pack)).stats()["pinned"] for pack in (0, 1)
+    )
+    row("its layers: MB; packed over plain", plain / 1e6, packed / plain)
 
 
 def decoding(model: Any, tokens: int, batch: int = 1) -> Work:
@@ -170,7 +213,7 @@ def in_four_bits(model: Any) -> None:
 
 
 def image() -> None:
-    compare("FLUX", ["resident", "offload", "diffusers"], lambda: flux(lambda _: None))
+    compare("FLUX", ["resident", "offload", "packed", "diffusers"], lambda: flux(lambda _: None))
 
 
 def float8() -> None:
@@ -268,7 +311,7 @@ def training() -> None:
     """Attention's backward pass is not deterministic here, so the adapters may differ."""
     compare(
         "adapters",
-        ["resident", "offload"],
+        ["resident", "offload", "packed"],
         lambda: tuned_llama(18, [(2, 2048), (8, 2048)], 1, lambda _: None),
         2,
     )
@@ -289,7 +332,7 @@ def same_bits() -> None:
         "FLUX": tuned_flux,
     }.items():
         results = []
-        for way in options.ways or ["resident", "offload"]:
+        for way in options.ways or ["resident", "offload", "packed"]:
             torch.manual_seed(0)
             model, works = make()
             WAYS[way](model)
@@ -307,7 +350,19 @@ def same_bits() -> None:
 if __name__ == "__main__":
     jobs = {
         job.__name__: job
-        for job in (text, fits, image, float8, four_bits, compiled, experts, training, same_bits)
+        for job in (
+            text,
+            mapped,
+            sizes,
+            fits,
+            image,
+            float8,
+            four_bits,
+            compiled,
+            experts,
+            training,
+            same_bits,
+        )
     }
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("job", choices=jobs)
@@ -315,8 +370,12 @@ if __name__ == "__main__":
     parser.add_argument(
         "--batches", nargs="+", type=int, default=[], help="sizes for `experts` and `compiled`"
     )
+    parser.add_argument("--folder", type=Path, help="a model's, for `mapped` and `sizes`")
     options = parser.parse_args()
-    pinpool.torch.install()
+    if (options.job in ("mapped", "sizes")) != bool(options.folder):
+        parser.error("--folder goes with the jobs `mapped` and `sizes`")
+    if options.job != "sizes":
+        pinpool.torch.install()
     torch.set_default_dtype(torch.bfloat16)
     with torch.no_grad():
         jobs[options.job]()

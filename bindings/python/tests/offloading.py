@@ -140,7 +140,7 @@ class LateLink(link.Link):
             weakref.ref(memory),
         )
         memory.fill_(0xFF)
-        self.stream.queued.append(lambda: target().copy_(source))
+        self.stream.queued.append(lambda: target()[-len(source) :].copy_(source))
         stream, end = self.stream.record_event()
         weakref.finalize(
             memory, lambda: stream.landed < end and LateLink.faults.append("freed under its upload")

@@ -18,8 +18,7 @@ from offloading import late_link as late_link  # noqa: E402
 from pinpool.torch import offload  # noqa: E402
 from torch import nn  # noqa: E402
 
-SIDE, COUNT = 16, 5
-SIZE = 2 * (4 * SIDE * SIDE + 256)
+COUNT = 5
 
 
 class Program:
@@ -119,6 +118,9 @@ class Program:
         other = self.linear().weight
         self.linear().weight = self.draw.choice([other, nn.Parameter(other), nn.Parameter(other * 2)])
 
+    def do_write_a_state(self):
+        self.linear().state_dict()["weight"].mul_(0.5)
+
     def do_convert(self):
         self.model.to(self.draw.choice([torch.float32, torch.float64, self.x.device]))
 
@@ -137,16 +139,34 @@ class Program:
 THREAD = ThreadPoolExecutor(1)
 
 
+# The width of the layers, how many programs to try, and the options for each seed and size of a layer.
+HOUSINGS = {
+    "plain": (16, 400, lambda seed, size: {}),
+    "not pinned": (16, 200, lambda seed, size: {"host_budget": seed % 3 * size}),
+    "in a file": (32, 100, lambda seed, size: {"host_budget": seed % 3 * size}),
+    "packed": (48, 60, lambda seed, size: {"pack": True, "host_budget": [None, None, 2 * size][seed % 3]}),
+}
+
+
 @pytest.mark.filterwarnings("ignore:the offloaded model has outgrown")
-def test_no_program_can_tell_the_models_apart(device):
-    first, uploaded = int(os.environ.get("SEARCH_SEED", 0)), 0
-    seeds = range(first, first + int(os.environ.get("SEARCH_ROUNDS", 400)))
+@pytest.mark.parametrize("housing", HOUSINGS)
+def test_no_program_can_tell_the_models_apart(device, housing, tmp_path):
+    side, rounds, options = HOUSINGS[housing]
+    first, uploaded, size = int(os.environ.get("SEARCH_SEED", 0)), 0, 2 * (4 * side * side + 256)
+    seeds = range(first, first + int(os.environ.get("SEARCH_ROUNDS", rounds)))
+    torch.save(twins(lambda: Stack(COUNT, side), device)[0].state_dict(), path := tmp_path / "model.pt")
+    saved = path.read_bytes()
     for seed in seeds:
-        model, resident, x = twins(lambda: Stack(COUNT, SIDE), device)
+        model, resident, x = twins(lambda: Stack(COUNT, side), device)
+        if housing == "in a file":
+            model.load_state_dict(torch.load(path, mmap=True), assign=True)
         LateLink.reads_early = seed % 2
-        handle = offload(model, device, [SIZE, None, 7 * SIZE // 2, "1GiB", None][seed % 5])
-        ours, theirs = (Program(each, seed, x[:, :SIDE].clone()).run() for each in (model, resident))
+        budget = [size, None, 7 * size // 2, "1GiB", None][seed % 5]
+        handle = offload(model, device, budget, **options(seed, size))
+        if budget is None and housing != "plain":
+            assert handle.stats()["pinned"] < 0.95 * COUNT * size
+        ours, theirs = (Program(each, seed, x[:, :side].clone()).run() for each in (model, resident))
         assert len(ours) == len(theirs) and all(map(torch.equal, ours, theirs)), f"SEARCH_SEED={seed}"
         uploaded += handle.stats()["uploaded"]
         handle.remove(), assert_same_state(model, resident)
-    assert uploaded > 5 * SIZE * len(seeds)
+    assert path.read_bytes() == saved and (uploaded > 5 * size * len(seeds) or len(seeds) < 20)

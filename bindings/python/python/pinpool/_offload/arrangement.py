@@ -43,9 +43,7 @@ class Arrangement:
 
     def around_conversion(self, module: nn.Module, conversion: Callable[[], object]) -> None:
         if (streamer := self.streamer()) and not streamer.visits:
-            moving.within_budget(self.subject, streamer.housing, module, conversion)
-            # Converting a tensor subclass gives it new leaves, even if their bytes are the same.
-            streamer.has_changed = lambda: True
+            moving.within_budget(self.subject, streamer, module, conversion)
         else:
             conversion()
 

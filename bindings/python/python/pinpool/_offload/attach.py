@@ -73,6 +73,11 @@ class Call(modules.Interceptor):
                         self.review(False)
             visits.append(visit := Visit(takes_turn=self.is_root and not is_backward))
             streamer.visits[visit] = None
+            if isinstance(module := self.module(), nn.TransformerEncoder):
+                # It takes another path, with other results, if its first layer's weights are of a subclass.
+                for first in filter(None, (streamer.stages.get(id(it)) for it in module.layers[:1])):
+                    for bundle in first.bundles:
+                        plainly(functools.partial(streamer.make_plain, bundle))
             if self.crowd is not None:
                 streamer.is_crowded = _tokens((*args, *kwargs.values())) >= self.crowd
             stage = streamer.stages.get(self.key)
@@ -166,9 +171,11 @@ class _Backward:
             with streamer.lock:
                 if stage := streamer.stages.get(self.key):
                     streamer.is_crowded = self.is_crowded
-                    # A graph that this pass makes will read the weights with no hook of ours.
-                    for bundle in stage.bundles if torch.is_grad_enabled() else ():
-                        plainly(functools.partial(streamer.make_plain, bundle))
+                    # A graph that this pass makes will read the weights with no hook of ours, and an
+                    # optimizer chooses its kernels by their class.
+                    for bundle in (it for it in stage.bundles if not it.is_plain):
+                        if torch.is_grad_enabled() or any(top.requires_grad for top in bundle.tops):
+                            plainly(functools.partial(streamer.make_plain, bundle))
                     plainly(lambda: streamer.hold_for_backward(stage))
 
 

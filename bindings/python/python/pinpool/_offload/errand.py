@@ -1,40 +1,75 @@
 """Work on a thread of its own, where no mode of the program's holds, and which Ctrl-C does not cut short.
 
-An executor would refuse it once the program's main thread has ended.
+It uses bare threads and locks, since Ctrl-C can leave those of `threading` and of futures broken.
 """
 
-import threading
+import _thread
+import atexit
+import os
 from collections.abc import Callable
-from concurrent.futures import Future, wait
 
 Work = Callable[[], object]
 
 
-def start(work: Work) -> "Future[object]":
-    _start(work, future := Future[object]())
-    return future
+class Errand:
+    def __init__(self, work: Work) -> None:
+        self.work: Work | None = work
+        self.error: BaseException | None = None
+        self.running, self.unfinished = _thread.allocate_lock(), _thread.allocate_lock()
+        self.unfinished.acquire()
+
+    def start(self) -> None:
+        _started[self] = os.getpid()
+        _thread.start_new_thread(self.do, ())
+
+    def do(self) -> None:
+        with self.running:
+            try:
+                if self.work:
+                    self.work()
+            except BaseException as error:
+                self.error = error
+            self.work = None
+        _started.pop(self, None)
+        self.unfinished.release()
+
+    def wait(self) -> None:
+        with self.unfinished:
+            pass
+
+    def finish(self) -> None:
+        """Waits for the work, and raises what it did."""
+        self.wait()
+        if self.error:
+            raise self.error
+
+    def stop(self) -> None:
+        """Afterwards the work has ended, or will never start."""
+        with self.running:
+            self.work = None
 
 
 def run(*works: Work) -> None:
-    """Does them side by side. If this raises, each has ended or will never start."""
-    futures = [Future[object]() for _ in works]
+    """Does them side by side."""
+    errands = list(map(Errand, works))
     try:
-        for work, future in zip(works, futures, strict=True):
-            _start(work, future)
-        for future in futures:
-            future.result()
+        for errand in errands:
+            errand.start()
+        for errand in errands:
+            errand.finish()
     finally:
-        wait([future for future in futures if not future.cancel()])
+        for errand in errands:
+            errand.stop()
+            # Its traceback would keep all that the work had, until the collector runs.
+            errand.error = None
 
 
-def _start(work: Work, future: "Future[object]") -> None:
-    def do() -> None:
-        try:
-            if future.set_running_or_notify_cancel():
-                # What the work has a name for must be gone before its caller goes on.
-                future.set_result(waiting.pop()())
-        except BaseException as error:
-            future.set_exception(error)
+# Each has the process that started it, since a forked child inherits these.
+_started: dict[Errand, int] = {}
 
-    waiting = [work]
-    threading.Thread(target=do, name="pinpool-offload").start()
+
+@atexit.register
+def _stop_all() -> None:
+    for errand, process in list(_started.items()):
+        if process == os.getpid():
+            errand.stop()

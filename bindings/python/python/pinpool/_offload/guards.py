@@ -5,6 +5,7 @@ storage shut, and gets an error.
 """
 
 import functools
+import inspect
 import sys
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -13,6 +14,7 @@ import torch
 from torch import nn
 
 from .._pytorch import layouts, private
+from .._pytorch.private import exports
 from .weights import leaves_of, own_class
 
 _REFUSAL = (
@@ -80,7 +82,16 @@ def _guarded(kind: Any) -> Any:
             return nn.Parameter(tensor, False) if kind is nn.Parameter else tensor.detach()
         return kind.detach(tensor)
 
-    members = {
+    # A library's own methods may ask for the exact class, as those of quanto do.
+    def as_its_own(tensor: Any, name: str, /, *args: Any, **kwargs: Any) -> Any:
+        make_plain([tensor], False)
+        return getattr(kind, name)(tensor, *args, **kwargs)
+
+    exports.watch_rebinding(_before_rebinding)
+    own = {name for name in set(dir(kind)) - set(dir(nn.Parameter)) if not name.startswith("_")}
+    methods = [name for name in own if inspect.isfunction(inspect.getattr_static(kind, name))]
+    members: dict[str, Any] = {name: functools.partialmethod(as_its_own, name) for name in methods}
+    members |= {
         "__slots__": (),
         "__module__": kind.__module__,
         "_pinpool_class": kind,
@@ -92,14 +103,20 @@ def _guarded(kind: Any) -> Any:
     return type(kind)(kind.__name__, (kind, Guarded), members)
 
 
+def _before_rebinding(tensor: torch.Tensor, value: Any) -> None:
+    if isinstance(value, torch.Tensor) and (isinstance(tensor, Guarded) or isinstance(value, Guarded)):
+        # `Module.to` gives each parameter its own bytes again.
+        if not isinstance(tensor, Guarded) or storages_of(tensor) != storages_of(value):
+            make_plain([tensor, value], False)
+
+
 def _use(_: Any, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
     name, kwargs = getattr(func, "__name__", ""), kwargs or {}
     tensors = [each for each in private.leaves((args, kwargs)) if isinstance(each, torch.Tensor)]
     guarded = [each for each in tensors if isinstance(each, Guarded)]
     if not guarded:
         return nn.Parameter.__torch_function__(func, types, args, kwargs)
-    is_rebinding = name == "__set__" and getattr(func.__self__, "__name__", "") == "data"
-    if name in _HARMLESS and not (is_rebinding and storages_of(args[0]) != storages_of(args[1])):
+    if name in _HARMLESS:
         try:
             return _try(func, args, kwargs, guarded)
         except RuntimeError as error:

@@ -6,14 +6,13 @@ When it is released, a kernel writes home whatever has changed, and the storages
 
 import os
 from collections.abc import Callable
-from concurrent.futures import Future, wait
 from typing import Any
 
 import torch
 
 from .. import _native
 from .._pools import owner
-from . import errand
+from .errand import Errand
 from .homes import Bundle
 from .stores import Part
 
@@ -37,7 +36,7 @@ class Link:
     def __init__(self, device: torch.device) -> None:
         self.device, self.process = device, os.getpid()
         self.stream: Any = torch.cuda.Stream(device) if device.type == "cuda" else HostStream()
-        self.stagings: list[Future[object]] = []
+        self.staging: Errand | None = None
 
     def current(self) -> Any:
         return torch.cuda.current_stream(self.device) if self.device.type == "cuda" else self.stream
@@ -49,6 +48,8 @@ class Link:
         return self.device.type == "cuda" and torch.cuda.is_current_stream_capturing()
 
     def upload(self, memory: torch.Tensor, host: torch.Tensor) -> None:
+        """Packed bytes are shorter than the memory, and go to its end."""
+        memory = memory[-len(host) :]
         if self.device.type != "cuda":
             memory.copy_(host)
             return
@@ -60,11 +61,12 @@ class Link:
             for stream in earlier:
                 torch.cuda.set_stream(stream)
 
-    def stage(self, parts: list[tuple[Part, torch.Tensor]], is_cached: bool, after: Any) -> Future[object]:
+    def stage(self, parts: list[tuple[Part, torch.Tensor]], is_cached: bool, after: Any) -> Errand:
         """Uploads bytes that are not pinned, on other threads, after the event and the earlier stagings."""
 
         def upload() -> None:
-            wait(earlier)
+            if earlier:
+                earlier.wait()
             if not (stream := self.handle(self.stream)):
                 for part, target in parts:
                     part.read_into(target)
@@ -82,9 +84,10 @@ class Link:
             for part, _ in parts:
                 part.check()
 
-        earlier = self.stagings
-        self.stagings = [errand.start(upload)]
-        return self.stagings[0]
+        earlier, staging = self.staging, Errand(upload)
+        staging.start()
+        self.staging = staging
+        return staging
 
 
 class Mirror:
@@ -98,7 +101,7 @@ class Mirror:
         self.is_uploaded = False
         # What it needs if its bundle is stowed.
         self.packed, self.table = bundle.store.packed, torch.empty(0)
-        self.staging: Future[object] | None = None
+        self.staging: Errand | None = None
         # How many tensors may have its storages when it is released, if the bundle is to stay stowed.
         self.most_users: float = 0
         memo_bytes = _native.Mirror.memo_bytes(size, link.device.type == "cuda")
@@ -117,7 +120,7 @@ class Mirror:
             table, rest = store.packed_parts
             self.table = torch.empty_like(table, device=self.link.device)
             self.send(self.table, table, event := free())
-            self.send(self.memory[store.size - len(rest) :], rest, event)
+            self.send(self.memory, rest, event)
         else:
             parts = [(store.parts[number], target) for number, target in enumerate(store.slices(self.memory))]
             self.staging = self.link.stage(parts, store.is_cached, free())
@@ -133,7 +136,7 @@ class Mirror:
         if stream not in self.streams:
             self.streams.append(stream)
         if self.staging:
-            self.staging.result()
+            self.staging.finish()
         stream.wait_event(self.ready)
         if self.packed:
             self.switch.unpack(self.link.handle(stream), self.packed, self.table.data_ptr())
@@ -183,6 +186,7 @@ class Mirror:
 
     def close(self) -> None:
         """Afterwards a mirror that is not engaged may be dropped, even if its upload still runs."""
-        wait([self.staging] if self.staging else [])
+        if self.staging:
+            self.staging.stop()
         for stream in (self.streams[0], self.link.current()):
             stream.wait_event(self.ready if self.is_uploaded else self.link.stream.record_event())

@@ -11,10 +11,11 @@ from .._pytorch import private
 from .._pytorch.private.storages import plainly
 from . import homes, stores, weights
 from .census import Census, Subject
-from .homes import Bundle, is_home
+from .homes import Bundle, Home, is_home
 from .housing import Housing
 from .mapped import Mappings
 from .stores import Store
+from .streamer import Streamer
 from .weights import Survey, Weight
 
 
@@ -81,14 +82,27 @@ def convert(subject: Subject, device: torch.device) -> None:
 
 
 def within_budget(
-    subject: Subject, housing: Housing, module: nn.Module, conversion: Callable[[], object]
+    subject: Subject, streamer: Streamer, module: nn.Module, conversion: Callable[[], object]
 ) -> None:
     """`model.half()` makes each new weight on the device, so the streamed ones go home at once."""
-    streamed = {weight.name for weight in _own_weights(module) if is_home(weight)}
+
+    def streamed() -> dict[str, tuple[Home, list[int]]]:
+        found = ((it, homes.home(it.storage)) for it in _own_weights(module))
+        return {it.name: (home, [id(leaf.tensor) for leaf in it.leaves]) for it, home in found if home}
+
+    before, housing = streamed(), streamer.housing
     conversion()
-    now = (it for it in _own_weights(module) if it.name in streamed and it.storage.device == subject.device)
-    if new := [weight for weight in now if not is_home(weight) and subject.can_leave(weight)]:
-        plainly(lambda: housing.add(new))
+    if streamed() == before:
+        return
+    with streamer.lock:
+        if streamer.stages:
+            streamer.reset(has_changed=True)
+        old = (housing.by_store.get(home.store) for home, _ in before.values())
+        if any(tenant and tenant.bundle and not tenant.bundle.users() for tenant in old):
+            housing.retain(lambda bundle: bundle.users() > 0)
+        now = (it for it in _own_weights(module) if it.name in before and it.storage.device == subject.device)
+        if new := [weight for weight in now if not is_home(weight) and subject.can_leave(weight)]:
+            plainly(lambda: housing.add(new))
 
 
 def _moved(device: torch.device, tensor: torch.Tensor) -> torch.Tensor:

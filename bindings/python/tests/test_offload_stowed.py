@@ -1,0 +1,435 @@
+"""`offload` of weights that are packed, in ordinary memory, or left in their files."""
+
+import copy
+import ctypes
+import functools
+import gc
+import io
+import os
+import sys
+import weakref
+
+import numpy as np
+import pinpool
+import pytest
+
+torch = pytest.importorskip("torch")
+
+from conftest import DRIVER, needs_driver, needs_gpu  # noqa: E402
+from offloading import (  # noqa: E402
+    LAYER,
+    WIDTH,
+    Awkward,
+    Stack,
+    assert_same_state,
+    note_mirrored,
+    twins,
+)
+from offloading import late_link as late_link  # noqa: E402
+from pinpool import _native  # noqa: E402
+from pinpool._offload import housing, stores  # noqa: E402
+from pinpool._pools import owner  # noqa: E402
+from pinpool.torch import offload  # noqa: E402
+from test_offload import interruptions  # noqa: E402
+from test_offload_libraries import bitsandbytes_4, gguf, layerwise_casting, quanto, torchao_int8  # noqa: E402
+from test_offload_training import WAYS, adapt, train  # noqa: E402
+from torch import nn  # noqa: E402
+
+pytestmark = pytest.mark.filterwarnings("ignore")
+needs_proc = pytest.mark.skipif(not os.path.exists("/proc/self/pagemap"), reason="it needs Linux's pagemap")
+STOWED = pytest.mark.parametrize(
+    "options", [{"pack": True}, {"host_budget": 0}], ids=["packed", "not pinned"]
+)
+
+
+def mapped_twins(make, device, folder):
+    model, resident, x = twins(make, device)
+    torch.save(model.state_dict(), path := folder / "model.pt")
+    model.load_state_dict(torch.load(path, mmap=True), assign=True)
+    return model, resident, x, path
+
+
+def housing_of(handle):
+    """Unlike `stats`, it shows things as they are, and settles nothing first."""
+    return handle._arrangement.streamer().housing
+
+
+def pickled(model):
+    torch.save(model, file := io.BytesIO())
+    return torch.load(io.BytesIO(file.getvalue()), weights_only=False)
+
+
+def anonymous_memory():
+    with open("/proc/self/status") as lines:
+        return sum(1024 * int(line.split()[1]) for line in lines if line.startswith(("RssAnon", "RssShmem")))
+
+
+@pytest.mark.parametrize(
+    "dtype, share", [(torch.bfloat16, 0.69), (torch.float16, 0.87), (torch.float32, 0.85)], ids=str
+)
+def test_packed_weights_take_less_and_give_the_same_bits(device, dtype, share):
+    model, resident, x = twins(lambda: Stack(4, 128).to(dtype), device)
+    handle, x = offload(model, device, pack=True), torch.rand(5, 128, dtype=dtype, device=device)
+    seen, size = note_mirrored(it.up for it in model.layers), sum(it.nbytes for it in model.parameters())
+    assert all(torch.equal(model(x), resident(x)) for _ in range(2)) and seen == [True] * 8
+    assert 0.6 * size < handle.stats()["pinned"] < share * size and handle.stats()["peak"] == size // 2
+    handle.remove(), assert_same_state(model, resident)
+    assert {type(it) for it in model.parameters()} == {nn.Parameter}
+
+
+def test_what_would_not_gain_and_what_is_read_in_place_stay_plain(device):
+    def make():
+        model = nn.Sequential(nn.Embedding(8192, WIDTH), Stack(3))
+        for each in model[1].layers[1].parameters():
+            each.view(torch.int32).random_()
+        return model
+
+    model, resident, _ = twins(make, device)
+    offload(model, device, pack=True)
+    watched = [model[0], *(it.up for it in model[1].layers)]
+    assert [type(it.weight) is nn.Parameter for it in watched] == [True, False, True, False]
+    ours, theirs = (each(torch.arange(5, device=device)).view(torch.int32) for each in (model, resident))
+    assert torch.equal(ours, theirs)
+
+
+@pytest.mark.parametrize(
+    "pack, budget, layers", [(False, 0, 0), (False, 3.9, 3), (True, 3.5, 4), (False, 9, 8)]
+)
+def test_no_more_is_pinned_than_the_host_budget(device, pack, budget, layers):
+    model, resident, x = twins(Stack, device)
+    handle = offload(model, device, host_budget=int(budget * LAYER), pack=pack)
+    seen, pinned = note_mirrored(it.up for it in model.layers), handle.stats()["pinned"]
+    assert all(torch.equal(model(x), resident(x)) for _ in range(2)) and seen == [True] * 16
+    assert handle.stats()["pinned"] == pinned <= budget * LAYER
+    assert pinned == pytest.approx(layers * LAYER * (0.84 if pack else 1), rel=0.02)
+
+
+def test_a_host_budget_that_is_no_size_is_refused():
+    with pytest.raises(ValueError, match="host_budget 'lots'"):
+        offload(Stack(), "cpu", host_budget="lots")
+
+
+@STOWED
+def test_an_awkward_model(device, options):
+    model, resident, x = twins(Awkward, device)
+    offload(model, device, **options)
+    assert all(torch.equal(model(x), resident(x)) for _ in range(3))
+    assert_same_state(model, resident)
+
+
+@STOWED
+def test_looking_at_weights_leaves_them_stowed(device, options):
+    model, resident, x = twins(Stack, device)
+    pinned = (handle := offload(model, device, **options)).stats()["pinned"]
+    model.to(device).float().requires_grad_(False).eval().zero_grad()
+    looks = lambda it: (it.shape, it.dtype, it.device, it.numel(), it.data.stride(), len(it.detach()))  # noqa: E731
+    assert list(map(looks, model.parameters())) == list(map(looks, resident.parameters()))
+    assert handle.stats()["pinned"] == pinned and torch.equal(model(x), resident(x))
+
+
+@STOWED
+def test_a_use_outside_makes_a_layer_plain_until_it_stops(device, options):
+    model, resident, x = twins(Stack, device)
+    handle = offload(model, device, **options)
+    pinned, trips = handle.stats()["pinned"], 0
+    for _ in range(12):
+        trips += type(model.layers[2].up.weight) is not nn.Parameter
+        [each.layers[2].up.weight.mul_(0.5) for each in (model, resident)]
+        assert pinned < housing_of(handle).pinned() <= pinned + LAYER and torch.equal(model(x), resident(x))
+    assert trips == (3 if "pack" in options else 12)
+    assert all(torch.equal(model(x), resident(x)) for _ in range(64)) and handle.stats()["pinned"] == pinned
+
+
+@pytest.mark.parametrize("work", [lambda it: it.sum(), lambda it: it.neg_(), lambda it: it.data.cpu()])
+def test_going_through_every_weight_pins_one_layer_at_a_time(device, work):
+    model, resident, x = twins(Stack, device)
+    handle = offload(model, device, host_budget=2 * LAYER)
+    for ours, theirs in zip(model.parameters(), resident.parameters(), strict=True):
+        assert torch.equal(work(ours), work(theirs)) and housing_of(handle).pinned() <= 3 * LAYER
+    assert torch.equal(model(x), resident(x)) and handle.stats()["pinned"] == 2 * LAYER
+
+
+def test_a_conversion_keeps_to_the_host_budget(device, monkeypatch):
+    model, resident, x = twins(Stack, device)
+    handle, most, pin = offload(model, device, host_budget=2 * LAYER), [], stores.Store.pin
+    homes = housing_of(handle)
+    monkeypatch.setattr(stores.Store, "pin", lambda *both: (pin(*both), most.append(homes.pinned())))
+    assert torch.equal(model.half()(x.half()), resident.half()(x.half())) and max(most) <= 3 * LAYER
+
+
+@STOWED
+def test_an_address_that_the_program_has_taken_lasts(device, options):
+    model, _, x = twins(Stack, device)
+    offload(model, device, **options)
+    address = model.layers[1].up.weight.data_ptr()
+    array = model.layers[2].state_dict()["up.bias"].numpy()
+    model(x), model(x), array.fill(3)
+    assert model.layers[1].up.weight.data_ptr() == address and model.layers[2].up.bias.mean() == 3
+
+
+@STOWED
+def test_a_use_that_no_guard_sees_is_refused(device, options):
+    model, resident, _ = twins(Stack, device)
+    offload(model, device, **options)
+    with pytest.raises(RuntimeError, match="packed or not pinned"), torch._C.DisableTorchFunction():
+        model.layers[0].up.weight.sum()
+    assert_same_state(model, resident)
+
+
+@STOWED
+def test_copies_pickles_and_weights_that_outlive_the_model(device, options):
+    model, resident, x = twins(Stack, device)
+    for make in (copy.deepcopy, pickled):
+        handle = offload(model, device, **options)
+        other = make(model)
+        assert {type(it) for it in other.parameters()} == {nn.Parameter} and torch.equal(
+            other(x), resident(x)
+        )
+        handle.remove()
+    gc.collect()
+    before = pinpool.stats()["models"]["reserved"]
+    offload(model, device, **options), model(x)
+    kept, view, gone = (
+        model.layers[3].up.weight,
+        model.layers[4].up.bias.detach(),
+        weakref.ref(model.layers[0].up.weight),
+    )
+    del model, other
+    assert gone() is None and torch.equal(kept, resident.layers[3].up.weight)
+    assert torch.equal(view, resident.layers[4].up.bias)
+    del kept, view
+    assert pinpool.stats()["models"]["reserved"] == before
+
+
+@STOWED
+@pytest.mark.parametrize("way", WAYS)
+def test_fine_tuning_learns_the_same_bits_and_makes_nothing_plain(device, options, way, monkeypatch):
+    model, resident, x = twins(Stack, device)
+    adapt(model, "cpu"), adapt(resident, device)
+    handle = offload(model, device, **options)
+    pinned, pin = set(), stores.Store.pin
+    monkeypatch.setattr(stores.Store, "pin", lambda *both: (pin(*both), pinned.add(both[0])))
+    train(model, x, WAYS[way]), train(resident, x, WAYS[way])
+    assert len(pinned) == (way == "custom function")
+    passes = 6 * {"twice": 4, "all recomputed at once": 3}.get(way, 2)
+    assert handle.stats()["uploaded"] <= 1.1 * passes * 8 * LAYER
+    assert_same_state(model, resident)
+
+
+@STOWED
+def test_gradients_of_a_side_branch_of_gradients_and_of_weights(device, options):
+    def of_a_side_branch(model):
+        inner = []
+        with model.layers[3].down.register_forward_hook(lambda *call: inner.append(call[2])):
+            model(x)
+        return torch.autograd.grad(inner[0].sum(), x)
+
+    def of_gradients(model):
+        (slope,) = torch.autograd.grad(model(x).square().sum(), x, create_graph=True)
+        return torch.autograd.grad(slope.sum(), x)
+
+    def of_weights(model):
+        train(model.requires_grad_(), x.detach())
+        return list(model.parameters())
+
+    for find in (of_a_side_branch, of_gradients, of_weights):
+        model, resident, x = twins(lambda: Stack(5).requires_grad_(False), device)
+        offload(model, device, **options), x.requires_grad_()
+        with torch.enable_grad():
+            assert all(map(torch.equal, find(model), find(resident)))
+
+
+@pytest.mark.parametrize("quantize", [torchao_int8, quanto, bitsandbytes_4, gguf, layerwise_casting])
+def test_quantized_weights_stay_unpinned(device, quantize):
+    def make():
+        quantize(model := Stack(4, 512).eval())
+        return model
+
+    model, resident, _ = twins(make, device)
+    handle, x = offload(model, device, host_budget=0), torch.rand(5, 512, device=device)
+    assert all(torch.equal(model(x), resident(x)) for _ in range(2)) and handle.stats()["pinned"] == 0
+    assert list(model.state_dict()) == list(resident.state_dict())
+    assert housing_of(handle).pinned() == 0 or quantize is quanto
+    assert torch.equal(model.to(device)(x), resident(x)) and handle.stats()["pinned"] == 0
+    handle.remove()
+    assert torch.equal(model.to(device)(x), resident(x))
+
+
+@STOWED
+def test_compilers_and_pytorchs_fused_paths(device, options):
+    model, resident, x = twins(Stack, device)
+    pinned = (handle := offload(model, device, **options)).stats()["pinned"]
+    assert torch.equal(torch.compile(model, backend="eager")(x), resident(x))
+    assert handle.stats()["pinned"] == pinned
+    assert torch.equal(torch.export.export(model, (x,)).module()(x), resident(x))
+
+    model, resident, x = twins(lambda: nn.Transformer(WIDTH, 2, 3, 1, 8, batch_first=True).eval(), device)
+    offload(model, device, **options)
+    padding = torch.arange(5, device=device)[None] > 2
+    assert torch.equal(*(each(x[None], x[None], src_key_padding_mask=padding) for each in (model, resident)))
+
+
+@needs_gpu
+@STOWED
+def test_a_cuda_graph(options):
+    model, resident, x = twins(Stack, "cuda")
+    offload(model, "cuda", **options), model(x), resident(x)
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        result = model(x)
+    model(x), model(x), x.mul_(2), graph.replay()
+    assert torch.equal(result, resident(x))
+
+
+@pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")
+@STOWED
+def test_ctrl_c_at_any_call_leaves_the_model_whole(device, options):
+    def work():
+        model(x), model.layers[1].up.bias.sum()
+
+    model, resident, x = twins(lambda: Stack(3), device)
+    offload(model, device, **options)
+    for at in interruptions(work, 41):
+        assert torch.equal(model(x), resident(x)), at
+    assert at > 1000
+    assert_same_state(model, resident)
+
+
+def test_tables_and_experts_stream_when_they_cannot_be_pinned(device):
+    def make():
+        holder = nn.Module()
+        holder.experts = Stack(4).layers
+        holder.forward = lambda x: holder.experts[1](x) + holder.experts[3](x)
+        return nn.Sequential(nn.Embedding(8192, WIDTH), holder)
+
+    model, resident, _ = twins(make, device)
+    handle, tokens = offload(model, device, host_budget=LAYER), torch.arange(2, device=device)
+    for _ in range(3):
+        assert torch.equal(model(tokens), resident(tokens)) and handle.stats()["pinned"] == LAYER
+
+
+def test_when_the_driver_refuses_it_goes_on_with_what_it_was_given(device, monkeypatch):
+    class Stingy:
+        def __init__(self, pool):
+            self.pool, self.trim = pool, pool.trim
+
+        def allocate(self, size, timeout):
+            if self.pool.stats()["leased"] - before + size > 5 * LAYER:
+                raise MemoryError
+            return self.pool.allocate(size, timeout)
+
+    model, resident, x = twins(Stack, device)
+    gc.collect()
+    before = (real := owner.pool)("models", x.device.index).stats()["leased"]
+    monkeypatch.setattr(
+        owner, "pool", lambda use, *index: (Stingy if use == "models" else lambda it: it)(real(use, *index))
+    )
+    handle = offload(model, device)
+    assert torch.equal(model(x), resident(x)) and 2 * LAYER <= handle.stats()["pinned"] < 5 * LAYER
+    assert all(map(torch.equal, model.parameters(), resident.parameters()))
+
+
+@needs_proc
+@pytest.mark.parametrize("ranks, layers", [(1, 6), (2, 3)])
+def test_by_default_files_are_pinned_as_far_as_the_machine_can_spare(
+    device, tmp_path, monkeypatch, ranks, layers
+):
+    monkeypatch.setattr(_native, "available_memory", lambda _: 13 * LAYER)
+    monkeypatch.setenv("LOCAL_WORLD_SIZE", str(ranks))
+    model, resident, x, _ = mapped_twins(Stack, device, tmp_path)
+    assert offload(model, device).stats()["pinned"] == layers * LAYER and torch.equal(model(x), resident(x))
+    # Pinning weights that are in memory already takes no more of it.
+    assert offload(model := Stack(), device).stats()["pinned"] == 8 * LAYER
+
+
+@needs_proc
+def test_a_steady_part_of_the_files_goes_through_the_cache(device, tmp_path, monkeypatch):
+    monkeypatch.setattr(_native, "available_memory", lambda _: 7 * LAYER)
+    model, resident, x, _ = mapped_twins(Stack, device, tmp_path)
+    homes = housing_of(offload(model, device, host_budget=0))
+    assert [it.store.is_cached for it in homes.bundles()] == [True] * 3 + [False] * 5
+    assert all(torch.equal(model(x), resident(x)) for _ in range(2))
+
+
+@needs_proc
+def test_a_mapped_model_is_run_saved_and_given_back_without_a_copy(device, tmp_path):
+    transformers = pytest.importorskip("transformers")
+    sizes = {"hidden_size": 512, "intermediate_size": 2048, "num_hidden_layers": 12, "vocab_size": 64}
+    resident = transformers.LlamaModel(transformers.LlamaConfig(**sizes)).eval().to(device)
+    resident.save_pretrained(tmp_path / "first")
+    model, tokens = (
+        transformers.LlamaModel.from_pretrained(tmp_path / "first"),
+        torch.arange(4, device=device)[None],
+    )
+    size, expected = sum(it.nbytes for it in model.parameters()), resident(tokens)[0]
+    offload(Stack(), device, host_budget=0), stores.return_freed_memory()
+    before, handle = anonymous_memory(), offload(model, device, host_budget=0)
+    assert torch.equal(model(tokens)[0], expected) and sum(it.sum() for it in model.parameters()).isfinite()
+    model.save_pretrained(tmp_path / "second")
+    assert torch.equal(model(tokens)[0], expected) and handle.stats()["pinned"] == 0
+    handle.remove(), stores.return_freed_memory()
+    assert anonymous_memory() - before < size / 2
+    assert len({(tmp_path / it / "model.safetensors").read_bytes() for it in ("first", "second")}) == 1
+
+
+@needs_proc
+def test_changes_last_and_never_reach_the_checkpoint(device, tmp_path):
+    model, resident, x, path = mapped_twins(Stack, device, tmp_path)
+    saved, both = path.read_bytes(), (model, resident)
+    [each.layers[0].up.weight[9].neg_() for each in both]
+    handle = offload(model, device, host_budget=0)
+    for each in both:
+        each.layers[1].up.weight.neg_(), each.state_dict()["layers.2.up.weight"].neg_()
+        each.layers[3].up.register_forward_hook(lambda it, *_: it.weight.data.neg_() is None or None)
+    assert all(torch.equal(model(x), resident(x)) for _ in range(3))
+    handle.remove(), model.layers[4].up.weight.neg_(), resident.layers[4].up.weight.neg_()
+    assert_same_state(model, resident)
+    assert path.read_bytes() == saved
+
+
+@needs_proc
+def test_a_mapping_that_writes_through_is_copied(device, tmp_path):
+    model, resident, x = twins(Stack, device)
+    array = np.memmap(tmp_path / "weight", np.float32, "w+", shape=(WIDTH, WIDTH))
+    model.layers[0].up.weight.data = torch.from_numpy(array).copy_(model.layers[0].up.weight)
+    offload(model, device, host_budget=0)
+    model.state_dict()["layers.0.up.weight"].zero_()
+    assert torch.equal(torch.from_numpy(array), resident.layers[0].up.weight.cpu())
+
+
+@needs_proc
+@pytest.mark.parametrize("size", [0, None])
+def test_a_file_may_be_replaced_but_one_that_is_overwritten_is_an_error(device, tmp_path, size):
+    model, resident, x, path = mapped_twins(Stack, device, tmp_path)
+    offload(model, device, host_budget=0)
+    os.link(path, other := tmp_path / "other"), path.unlink(), path.write_bytes(b"new")
+    assert torch.equal(model(x), resident(x))
+    stamp = other.stat()
+    other.write_bytes(bytes(stamp.st_size)[:size]), os.utime(other, (0, stamp.st_mtime + 1))
+    for use in (lambda: model(x), model.layers[0].up.weight.sum, model.state_dict):
+        with pytest.raises(RuntimeError, match="model.pt was overwritten"):
+            use()
+
+
+def test_a_long_set_up_shows_its_progress(capsys, monkeypatch):
+    offload(Stack(), "cpu")
+    assert capsys.readouterr().err == ""
+    monkeypatch.setattr(housing, "_LONG", 0)
+    offload(Stack(), "cpu")
+    assert "offloading: 100%" in capsys.readouterr().err
+
+
+@needs_driver
+@pytest.mark.parametrize("is_direct", [False, True][: 1 + (sys.platform == "linux")])
+def test_parts_of_files_and_of_memory_reach_the_device(tmp_path, is_direct):
+    data, pool = np.random.default_rng(0).integers(256, size=5 << 20, dtype=np.uint8), owner.pool("files", 0)
+    data.tofile(tmp_path / "data")
+    context, memory, back = ctypes.c_void_p(), ctypes.c_uint64(), np.zeros(len(data) - 1, np.uint8)
+    assert DRIVER.cuDevicePrimaryCtxRetain(ctypes.byref(context), 0) == DRIVER.cuCtxSetCurrent(context) == 0
+    assert DRIVER.cuMemAlloc_v2(ctypes.byref(memory), ctypes.c_size_t(len(back))) == 0
+    file, cuts = _native.OpenFile(str(tmp_path / "data"), is_direct), [0, 5001, 3 << 20, len(back)]
+    parts = [(file, 1 + start, end - start, memory.value + start) for start, end in zip(cuts, cuts[1:])]  # noqa: B905
+    parts[1] = (None, data.ctypes.data + parts[1][1], *parts[1][2:])
+    _native.upload_parts(parts, pool, (0, 0))
+    fetch = functools.partial(DRIVER.cuMemcpyDtoHAsync_v2, ctypes.c_void_p(back.ctypes.data), memory)
+    assert fetch(ctypes.c_size_t(len(back)), None) == DRIVER.cuStreamSynchronize(None) == 0
+    assert DRIVER.cuMemFree_v2(memory) == 0 and np.array_equal(back, data[1:])
