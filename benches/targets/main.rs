@@ -18,6 +18,7 @@ mod device;
 mod growth;
 mod leases;
 mod loader;
+mod packed;
 mod paging;
 mod ranges;
 mod report;
@@ -45,6 +46,7 @@ enum Group {
     Crowding,
     Ranges,
     Paging,
+    Packed,
     Device,
     Growth,
     Awaiting,
@@ -112,6 +114,7 @@ fn main() -> Result<()> {
             (Group::Crowding, Some(gpu)) => staging::crowded(gpu)?,
             (Group::Ranges, Some(gpu)) => ranges::run(gpu)?,
             (Group::Paging, Some(gpu)) => paging::run(gpu)?,
+            (Group::Packed, Some(gpu)) => packed::run(gpu)?,
             (Group::Device, Some(gpu)) => device::run(gpu)?,
             (Group::Growth, Some(gpu)) => growth::run(gpu)?,
             (Group::Awaiting, Some(gpu)) => awaiting::run(gpu)?,

@@ -115,8 +115,10 @@ pub(crate) fn encode(tile: &[u8], packed: &mut [u8]) {
     for (exponent, rest) in shape.split(tile) {
         put(&mut rests, rest, shape.0 - shape.1);
         let rank = ranks[exponent];
-        for round in 0..=(rank / 3).min(2) {
-            put(&mut starts[round], (rank - 3 * round).min(3) as u32, 2);
+        for (first, at) in
+            [0, 3, 6].into_iter().zip(&mut starts).filter(|(first, _)| rank >= *first)
+        {
+            put(at, (rank - first).min(3) as u32, 2);
         }
         if rank >= COMMON {
             put(&mut starts[3], exponent as u32, 8);
@@ -176,5 +178,29 @@ pub(crate) fn decode_in_place(table: &[Entry], room: &mut [u8]) {
     for (tile, [[start, _], [end, _]]) in table.array_windows().enumerate() {
         let packed = room[*start as usize..*end as usize].to_vec();
         decode(&packed, &mut room[tile * TILE..][..TILE]);
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// The kernel waits for only three.
+    #[test]
+    fn a_plain_tile_covers_no_later_packed_one_and_at_most_three_from_the_first_in_its_entry() {
+        let shortest = measure(&[0; TILE]) as u32;
+        let lens = Vec::from_iter((0..600_u32).map(|n| match n * n / 7 % 5 {
+            0 => TILE as u32,
+            1 => shortest + 16 * (n % 300),
+            _ => shortest,
+        }));
+        let table = table(&lens);
+        for (tile, [_, first]) in table[..lens.len()].iter().enumerate() {
+            let (start, end) = ((tile * TILE) as u64, ((tile + 1) * TILE) as u64);
+            let allowed = *first as usize..=tile.min(*first as usize + 2);
+            let mut covered =
+                (0..lens.len()).filter(|&n| table[n][0] < end && table[n + 1][0] > start);
+            assert!(covered.all(|other| allowed.contains(&other)), "tile {tile}");
+        }
     }
 }

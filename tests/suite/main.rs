@@ -69,6 +69,8 @@ fn main() -> std::process::ExitCode {
         checkpoints::folders::tests,
         checkpoints::changes::tests,
         #[cfg(target_os = "linux")]
+        checkpoints::cold::tests,
+        #[cfg(target_os = "linux")]
         checkpoints::saves::tests,
         checkpoints::sizes::tests,
         files::tests,

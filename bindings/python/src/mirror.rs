@@ -98,12 +98,12 @@ impl Mirror {
     /// Unpacks the copy, unless that has been done.
     fn unpack(&mut self, stream: Stream, packed: &Packed, table: u64) -> PyResult<()> {
         if !self.is_unpacked {
-            let stream = stream.map(|(device, stream)| stream_of(device, stream)).transpose();
+            let stream = stream
+                .map(|(device, stream)| stream_of(device, stream))
+                .transpose()
+                .map_err(exception)?;
             // SAFETY: the caller has uploaded both parts before this point of the stream, and keeps them.
-            stream
-                .and_then(|stream| unsafe {
-                    packed.0.unpack_in_place(self.core.copy, table, stream.as_ref())
-                })
+            unsafe { packed.0.unpack_in_place(self.core.copy, table, stream.as_ref()) }
                 .map_err(exception)?;
             self.is_unpacked = true;
         }

@@ -22,7 +22,7 @@ macro_rules! export {
     )*};
 }
 
-#[expect(dead_code, reason = "only the host makes tables")]
+#[allow(dead_code, reason = "only the host makes tables")]
 #[path = "../../../src/base/codec.rs"]
 mod codec;
 mod context;

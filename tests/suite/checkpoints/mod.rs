@@ -1,6 +1,8 @@
 //! Loading and saving safetensors, against the reference library.
 
 pub mod changes;
+#[cfg(target_os = "linux")]
+pub mod cold;
 pub mod folders;
 #[cfg(target_os = "linux")]
 pub mod saves;

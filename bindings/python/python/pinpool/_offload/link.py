@@ -11,7 +11,7 @@ from typing import Any
 import torch
 
 from .. import _native
-from .._pools import owner
+from . import stores
 from .errand import Errand
 from .homes import Bundle
 from .stores import Part
@@ -67,22 +67,9 @@ class Link:
         def upload() -> None:
             if earlier:
                 earlier.wait()
-            if not (stream := self.handle(self.stream)):
-                for part, target in parts:
-                    part.read_into(target)
-                return
-            self.stream.wait_event(after)
-            jobs = []
-            for part, target in parts:
-                part.check()
-                offset = part.offset()
-                file = part.file.reader(is_cached) if part.file and offset is not None else None
-                jobs.append(
-                    (file, offset or 0 if file else part.bytes.data_ptr(), len(target), target.data_ptr())
-                )
-            _native.upload_parts(jobs, owner.pool("files", self.device.index), stream)
-            for part, _ in parts:
-                part.check()
+            if stream := self.handle(self.stream):
+                self.stream.wait_event(after)
+            stores.read_parts(parts, stream, is_cached)
 
         earlier, staging = self.staging, Errand(upload)
         staging.start()
@@ -122,8 +109,7 @@ class Mirror:
             self.send(self.table, table, event := free())
             self.send(self.memory, rest, event)
         else:
-            parts = [(store.parts[number], target) for number, target in enumerate(store.slices(self.memory))]
-            self.staging = self.link.stage(parts, store.is_cached, free())
+            self.staging = self.link.stage(store.pair_with(self.memory), store.is_cached, free())
         self.ready, self.is_uploaded = self.link.stream.record_event(), True
 
     def send(self, memory: torch.Tensor, host: torch.Tensor, after: Any) -> None:

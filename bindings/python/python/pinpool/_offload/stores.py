@@ -20,6 +20,8 @@ from .weights import aligned
 
 # The address of bytes that the GPU cannot reach. No memory has it, so nothing can be read there by mistake.
 _AWAY = 1 << 62
+# A GPU and one of its streams, or nothing for work on the host.
+Stream = tuple[int, int] | None
 
 
 class _Pinned:
@@ -105,6 +107,32 @@ class Part:
             self.file.check()
 
 
+def read_parts(pairs: list[tuple[Part, torch.Tensor]], stream: Stream, is_cached: bool = True) -> None:
+    """Fills each part's target, and blocks until that has ended. With a stream, they are on its GPU."""
+    if not stream or not all(part.bytes.is_cpu for part, _ in pairs):
+        for part, target in pairs:
+            part.read_into(target)
+        return
+    jobs: list[tuple[_native.OpenFile | None, int, int, int]] = []
+    for part, target in pairs:
+        part.check()
+        if part.file and (offset := part.offset()) is not None:
+            jobs.append((part.file.reader(is_cached), offset, len(target), target.data_ptr()))
+        else:
+            jobs.append((None, part.bytes.data_ptr(), len(target), target.data_ptr()))
+    _native.upload_parts(jobs, owner.pool("files", stream[0]), stream)
+    for part, _ in pairs:
+        part.check()
+
+
+def _current_stream(tensor: torch.Tensor) -> Stream:
+    return (
+        (tensor.device.index, torch.cuda.current_stream(tensor.device).cuda_stream)
+        if tensor.is_cuda
+        else None
+    )
+
+
 class Store:
     """The bytes of one bundle, which are `plain`, or else `packed`, or else only in `parts`.
 
@@ -138,6 +166,9 @@ class Store:
     def slices(self, whole: torch.Tensor) -> list[torch.Tensor]:
         return [whole[offset:][:length] for offset, length in zip(self.offsets, self.lengths, strict=True)]
 
+    def pair_with(self, whole: torch.Tensor) -> list[tuple[Part, torch.Tensor]]:
+        return [(self.parts[index], target) for index, target in enumerate(self.slices(whole))]
+
     def has_host_views(self) -> bool:
         return storages.users(self.host_storages) > 0
 
@@ -159,8 +190,7 @@ class Store:
         elif self.packed:
             self.packed.unpack(whole.data_ptr())
         else:
-            for index, target in enumerate(self.slices(whole)):
-                self.parts[index].read_into(target)
+            read_parts(self.pair_with(whole), _current_stream(whole))
 
     def pin(self, keeps_files: bool) -> None:
         """It does no work on the GPU for a store that was made earlier, and so is safe during a capture."""
@@ -176,10 +206,8 @@ class Store:
     def pack(self, keeps_files: bool) -> int:
         """Returns the packed size. If that is no less than the plain one, nothing changes."""
         self.read_into(whole := torch.zeros(self.size, dtype=torch.uint8, device=self.device))
-        stream = (
-            (self.device.index, torch.cuda.current_stream(self.device).cuda_stream) if whole.is_cuda else None
-        )
-        packed = _native.Packed(whole.data_ptr(), self.size, owner.pool("models", self.device.index), stream)
+        pool = owner.pool("models", self.device.index)
+        packed = _native.Packed(whole.data_ptr(), self.size, pool, _current_stream(whole))
         pinned = _Pinned(packed, self.device)
         if (size := sum(length for _, length in packed.parts)) < self.size:
             self.forget_changed()

@@ -22,7 +22,10 @@ from .homes import Bundle
 from .weights import own_class
 
 # A thread whose innermost frame is in one of these files is waiting, and is in no operation.
-_OURS = (os.path.join("_offload", f"{name}.py") for name in ("attach", "uses", "link", "stores", "errand"))
+_OURS = (
+    os.path.join("_offload", f"{name}.py")
+    for name in ("attach", "uses", "link", "stores", "mapped", "errand")
+)
 _WAITING = ("threading.py", "queue.py", "selectors.py", "connection.py", "futures/thread.py", *_OURS)
 # How long a new name is waited out, and a new view: far longer than an operation takes, even on a busy
 # machine. A program names all weights at once, so that is paid once. Views are paid for by each layer.
