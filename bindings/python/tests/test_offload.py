@@ -339,6 +339,7 @@ def test_transforms_and_export_are_right(device):
     model, resident, x = twins(Stack, device)
     offload(model, device)
     assert all(map(torch.equal, *(torch.func.jvp(each, (x,), (x,)) for each in (model, resident))))
+    assert torch.equal(*(torch.func.grad(lambda x, it=it: it(x).sum())(x) for it in (model, resident)))
     assert torch.equal(*(torch.vmap(each)(x) for each in (model, resident)))
     assert torch.equal(torch.export.export(model, (x,)).module()(x), resident(x))
     assert torch.equal(model(x), resident(x))

@@ -1,5 +1,6 @@
 """`offload` of weights that are packed, in ordinary memory, or left in their files."""
 
+import contextlib
 import copy
 import ctypes
 import functools
@@ -8,6 +9,7 @@ import io
 import os
 import sys
 import weakref
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pinpool
@@ -15,7 +17,7 @@ import pytest
 
 torch = pytest.importorskip("torch")
 
-from conftest import DRIVER, needs_driver, needs_gpu  # noqa: E402
+from conftest import DRIVER, HERE, needs_driver, needs_gpu, run  # noqa: E402
 from offloading import (  # noqa: E402
     LAYER,
     WIDTH,
@@ -157,14 +159,97 @@ def test_a_conversion_keeps_to_the_host_budget(device, monkeypatch):
     assert torch.equal(model.half()(x.half()), resident.half()(x.half())) and max(most) <= 3 * LAYER
 
 
-@STOWED
+@pytest.mark.parametrize("options", [{"pack": True}, {"host_budget": 0}, {"host_budget": LAYER}], ids=str)
 def test_an_address_that_the_program_has_taken_lasts(device, options):
     model, _, x = twins(Stack, device)
+    handle, weights = offload(model, device, **options), [it.up.weight for it in model.layers]
+    addresses = [weights[0].data_ptr(), weights[1].t().data_ptr(), weights[2].data_ptr()]
+    pinned, array = handle.stats()["pinned"], model.layers[3].state_dict()["up.bias"].numpy()
+    [(weights[5].sum(), model(x)) for _ in range(3)], array.fill(3)
+    assert [it.data_ptr() for it in weights[:3]] == addresses and model.layers[3].up.bias.mean() == 3
+    del array
+    assert all(model(x) is not None for _ in range(70)) and handle.stats()["pinned"] < pinned + 999
+
+
+def test_the_storage_of_a_view_that_has_gone_is_refused_once_it_is_packed_again(device):
+    model, _, x = twins(Stack, device)
+    offload(model, device, pack=True)
+    storage = model.state_dict()["layers.0.up.weight"].untyped_storage()
+    model(x)
+    with pytest.raises(RuntimeError, match="packed or not pinned"):
+        storage.clone()
+
+
+@STOWED
+def test_a_view_from_a_layers_call_that_replaces_an_earlier_one(device, options):
+    model, resident, x = twins(Stack, device)
     offload(model, device, **options)
-    address = model.layers[1].up.weight.data_ptr()
-    array = model.layers[2].state_dict()["up.bias"].numpy()
-    model(x), model(x), array.fill(3)
-    assert model.layers[1].up.weight.data_ptr() == address and model.layers[2].up.bias.mean() == 3
+    kept = [model.layers[1].up.weight.detach()]
+    model.layers[1].up.register_forward_hook(lambda it, *_: kept.__setitem__(0, it.weight.detach()))
+    model(x)
+    assert torch.equal(kept[0], resident.layers[1].up.weight)
+
+
+def test_a_view_that_another_thread_takes_while_its_layer_is_packed(device, monkeypatch):
+    model, resident, x = twins(Stack, device)
+    offload(model, device, pack=True)
+    weight, views, synchronize = model.layers[1].up.weight, [], stores.synchronize
+    weight.sum()
+
+    def meanwhile(device):
+        with ThreadPoolExecutor(1) as thread:
+            views.append(thread.submit(getattr, weight, "data").result()), synchronize(device)
+
+    monkeypatch.setattr(stores, "synchronize", meanwhile)
+    model(x)
+    assert torch.equal(views[0], resident.layers[1].up.weight)
+
+
+def test_loading_while_the_state_dict_is_kept_pins_nothing(device):
+    model, resident, x = twins(Stack, device)
+    handle, new = offload(model, device, host_budget=0), Stack(5).state_dict()
+    states = [each.state_dict() for each in (model, resident)]
+    model.load_state_dict(states[0] | new), resident.load_state_dict(states[1] | new)
+    assert housing_of(handle).pinned() == 0 and torch.equal(model(x), resident(x))
+
+
+def test_two_ranks_share_a_model_of_which_one_pins_nothing(tmp_path):
+    program = """
+        import sys, torch, torch.distributed as dist
+        from offloading import LAYER, WIDTH, Stack
+        from pinpool.torch import offload
+
+        rank = int(sys.argv[1])
+        dist.init_process_group("gloo", f"file://{sys.argv[2]}", rank=rank, world_size=2)
+        first, model = ((torch.manual_seed(seed), Stack().requires_grad_(False))[1] for seed in (0, rank))
+        if rank:
+            homes, most = offload(model, "cpu", host_budget=0)._arrangement.streamer().housing, []
+            make_plain = homes.make_plain
+            homes.make_plain = lambda *all: (make_plain(*all), most.append(homes.pinned()))
+        # It is the way of DDP's constructor, with smaller buckets.
+        dist._broadcast_coalesced(dist.group.WORLD, [it.detach() for it in model.parameters()], LAYER, 0)
+        assert not rank or max(most) == LAYER
+        x = torch.ones(WIDTH)
+        assert torch.equal(model(x), first(x))
+        dist.all_reduce(model.layers[2].up.weight), dist.broadcast(model.layers[3].up.weight, 1)
+        first.layers[2].up.weight *= 2
+        model.scale = torch.nn.Parameter(torch.ones(()))
+        assert torch.equal(torch.nn.parallel.DistributedDataParallel(model)(x), first(x))
+        dist.destroy_process_group()
+    """
+    with ThreadPoolExecutor(2) as threads:
+        list(threads.map(lambda rank: run(program, rank, tmp_path / "meeting", env=HERE), range(2)))
+
+
+@needs_proc
+@pytest.mark.parametrize("opens", [False, True])
+def test_a_model_can_be_saved_onto_its_own_file(device, tmp_path, opens):
+    model, resident, x, path = mapped_twins(Stack, device, tmp_path)
+    offload(model, device, host_budget=0), path.chmod(0o600)
+    with open(path, "wb") if opens else contextlib.nullcontext(path) as target:
+        torch.save(model.state_dict(), target)
+    (loaded := Stack()).load_state_dict(torch.load(path)), assert_same_state(loaded, resident)
+    assert torch.equal(model(x), resident(x)) and path.stat().st_mode & 0o777 == 0o600
 
 
 @STOWED
@@ -261,6 +346,7 @@ def test_compilers_and_pytorchs_fused_paths(device, options):
     pinned = (handle := offload(model, device, **options)).stats()["pinned"]
     assert torch.equal(torch.compile(model, backend="eager")(x), resident(x))
     assert handle.stats()["pinned"] == pinned
+    assert torch.equal(*(torch.func.grad(lambda x, it=it: it(x).sum())(x) for it in (model, resident)))
     assert torch.equal(torch.export.export(model, (x,)).module()(x), resident(x))
 
     model, resident, x = twins(lambda: nn.Transformer(WIDTH, 2, 3, 1, 8, batch_first=True).eval(), device)
@@ -274,6 +360,12 @@ def test_compilers_and_pytorchs_fused_paths(device, options):
 def test_a_cuda_graph(options):
     model, resident, x = twins(Stack, "cuda")
     offload(model, "cuda", **options), model(x), resident(x)
+    # The first graph has only a weight that is plain for now, and the second follows a fetch ahead.
+    (weight := model.layers[5].up.weight).neg()
+    with torch.cuda.graph(first := torch.cuda.CUDAGraph()):
+        negated = weight.neg()
+    model(x), model(x), first.replay(), model.layers[0](x), model.layers[1](x)
+    assert torch.equal(negated, -resident.layers[5].up.weight)
     with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
         result = model(x)
     model(x), model(x), x.mul_(2), graph.replay()
@@ -404,7 +496,8 @@ def test_a_file_may_be_replaced_but_one_that_is_overwritten_is_an_error(device, 
     os.link(path, other := tmp_path / "other"), path.unlink(), path.write_bytes(b"new")
     assert torch.equal(model(x), resident(x))
     stamp = other.stat()
-    other.write_bytes(bytes(stamp.st_size)[:size]), os.utime(other, (0, stamp.st_mtime + 1))
+    os.truncate(other, 0), os.truncate(other, stamp.st_size if size is None else size)
+    os.utime(other, (0, stamp.st_mtime + 1))
     for use in (lambda: model(x), model.layers[0].up.weight.sum, model.state_dict):
         with pytest.raises(RuntimeError, match="model.pt was overwritten"):
             use()

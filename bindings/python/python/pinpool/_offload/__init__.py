@@ -71,6 +71,8 @@ def offload(
         "after_backward_pass",
         "leaves",
         "shut_storage",
+        "address",
+        "is_transformed",
     )
     storages.plainly(
         lambda: (storages.address_slot(probe := torch.UntypedStorage()), storages.is_shut(probe))

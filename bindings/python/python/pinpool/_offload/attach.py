@@ -137,8 +137,10 @@ class Call(modules.Interceptor):
                 for leaf in (
                     weights.leaves_of(each, None) if stowed and isinstance(each, torch.Tensor) else ()
                 ):
-                    if layouts.is_only_bytes(leaf.tensor) and (
-                        bundle := stowed.get(leaf.tensor.untyped_storage())
+                    if (
+                        not private.is_transformed(each)
+                        and layouts.is_only_bytes(leaf.tensor)
+                        and (bundle := stowed.get(leaf.tensor.untyped_storage()))
                     ):
                         readers.add(node)
                         views[id(leaf.tensor)] = bundle, leaf.tensor

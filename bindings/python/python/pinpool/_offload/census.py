@@ -13,6 +13,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from .._pytorch import private
 from .._pytorch.private import storages
 from .homes import Bundle, is_home
 from .layers import Division, Layer
@@ -143,7 +144,7 @@ class Changes:
         # The program cannot rebind a stowed weight without making it plain.
         are_plain = [store.plain is not None for store in self.stores]
         leaves = itertools.chain.from_iterable(itertools.compress(self.leaves, are_plain))
-        addresses = are_plain, list(map(torch.Tensor.data_ptr, leaves))
+        addresses = are_plain, list(map(private.address, leaves))
         return _additions[0], len(self.subject.members), list(self.subject.ranking.parts), forms, addresses
 
     def __call__(self) -> bool:

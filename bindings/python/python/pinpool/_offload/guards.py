@@ -7,14 +7,13 @@ storage shut, and gets an error.
 import functools
 import inspect
 import sys
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Sequence
+from typing import Any, Protocol, cast
 
 import torch
 from torch import nn
 
 from .._pytorch import layouts, private
-from .._pytorch.private import exports
 from .weights import leaves_of, own_class
 
 _REFUSAL = (
@@ -31,8 +30,19 @@ _HARMLESS = {
 # Whoever calls one of these may keep the address.
 _TAKE_ADDRESS = {"data_ptr", "untyped_storage", "storage", "_typed_storage"}
 
-# It makes these tensors plain, and is told whether for good. `uses` sets it.
-make_plain: Callable[[list[torch.Tensor], bool], None] = lambda _tensors, _is_for_good: None  # noqa: E731
+
+class Listener(Protocol):
+    def start(self) -> None:
+        """The first tensor of some class is about to be guarded."""
+
+    def make_plain(self, tensors: list[torch.Tensor], is_for_good: bool) -> None: ...
+
+    def copy_on_host(self, target: torch.Tensor, source: Any) -> bool:
+        """Makes the copy if it can do so with no pinning."""
+
+
+# `uses` sets it.
+listener: Listener = cast(Listener, None)
 
 
 class Guarded:
@@ -78,16 +88,16 @@ def _guarded(kind: Any) -> Any:
     # `Parameter(leaf)` takes it for a subclass, whose `detach` must then keep its class.
     def detach(tensor: Any) -> Any:
         if kind in (nn.Parameter, torch.Tensor) and sys._getframe(1).f_code is nn.Parameter.__new__.__code__:
-            make_plain([tensor], False)
+            listener.make_plain([tensor], False)
             return nn.Parameter(tensor, False) if kind is nn.Parameter else tensor.detach()
         return kind.detach(tensor)
 
     # A library's own methods may ask for the exact class, as those of quanto do.
     def as_its_own(tensor: Any, name: str, /, *args: Any, **kwargs: Any) -> Any:
-        make_plain([tensor], False)
+        listener.make_plain([tensor], False)
         return getattr(kind, name)(tensor, *args, **kwargs)
 
-    exports.watch_rebinding(_before_rebinding)
+    listener.start()
     own = {name for name in set(dir(kind)) - set(dir(nn.Parameter)) if not name.startswith("_")}
     methods = [name for name in own if inspect.isfunction(inspect.getattr_static(kind, name))]
     members: dict[str, Any] = {name: functools.partialmethod(as_its_own, name) for name in methods}
@@ -103,11 +113,11 @@ def _guarded(kind: Any) -> Any:
     return type(kind)(kind.__name__, (kind, Guarded), members)
 
 
-def _before_rebinding(tensor: torch.Tensor, value: Any) -> None:
+def before_rebinding(tensor: torch.Tensor, value: Any) -> None:
     if isinstance(value, torch.Tensor) and (isinstance(tensor, Guarded) or isinstance(value, Guarded)):
         # `Module.to` gives each parameter its own bytes again.
         if not isinstance(tensor, Guarded) or storages_of(tensor) != storages_of(value):
-            make_plain([tensor, value], False)
+            listener.make_plain([tensor, value], False)
 
 
 def _use(_: Any, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -122,7 +132,14 @@ def _use(_: Any, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> A
         except RuntimeError as error:
             if _REFUSAL not in str(error):
                 raise
-    make_plain(tensors, name in _TAKE_ADDRESS)
+    if (
+        name == "copy_"
+        and isinstance(args[0], Guarded)
+        and len(args) > 1
+        and listener.copy_on_host(*args[:2])
+    ):
+        return args[0]
+    listener.make_plain(tensors, name in _TAKE_ADDRESS)
     return func(*args, **kwargs)
 
 
@@ -140,15 +157,16 @@ def _try(func: Any, args: Any, kwargs: Any, guarded: Sequence[torch.Tensor]) -> 
     finally:
         for each in special:
             guard(each)
-    if isinstance(result, torch.Tensor) and any(map(is_stowed, storages_of(result))):
-        with private.NoFunctionModes():
-            found = [
-                leaf.tensor
-                for leaf in leaves_of(result, None)
-                if any(map(is_stowed, storages_of(leaf.tensor)))
-            ]
-        for each in (result, *found):
-            guard(each)
+    # Its bundle may be plain at this moment, and be stowed by another thread at the next.
+    with private.NoFunctionModes():
+        for leaf in leaves_of(result, None) if isinstance(result, torch.Tensor) else ():
+            if layouts.is_only_bytes(leaf.tensor) and (
+                home := getattr(leaf.tensor.untyped_storage(), "_pinpool_home", None)
+            ):
+                if own_class(result) is torch.Tensor and not isinstance(result, Guarded):
+                    home.store.views[id(result)] = result
+                guard(result)
+                guard(leaf.tensor)
     return result
 
 

@@ -124,6 +124,14 @@ class Bundle:
     def users(self) -> int:
         return storages.users(self.storages)
 
+    def views(self) -> list[torch.Tensor]:
+        """Those of the program's that it knows, and so can guard."""
+        leaves, known = set(map(id, self.leaves)), list(self.store.views.values())
+        return [it for it in known if id(it) not in leaves and it.untyped_storage() in self.storages]
+
+    def unknown_users(self) -> int:
+        return self.users() - len(self.views())
+
     def is_aliased(self) -> bool:
         """Whether there is a view of a weight that autograd has not saved."""
         saved: int = sum(hook.views.get(id(self), 0) for hook in self.hooks)
@@ -133,14 +141,14 @@ class Bundle:
         return all(map(operator.is_, map(torch.Tensor.untyped_storage, self.leaves), self.own_storages))
 
     def can_stow(self) -> bool:
-        """Whether nothing could reach its weights but through leaves, which can be guarded."""
-        is_held = any(private.tensor_count(leaf) > 1 for leaf in self.leaves)
-        is_viewed = self.users() > len(self.leaves) or self.store.has_host_views()
+        """Whether nothing could reach its weights but through tensors that can be guarded."""
+        is_held = any(private.tensor_count(leaf) > 1 for leaf in self.leaves + self.views())
+        is_viewed = self.unknown_users() > len(self.leaves) or self.store.has_host_views()
         is_here = all(map(home, self.storages)) and self.has_its_leaves()
         return is_here and not (is_held or is_viewed or self.store.is_fixed)
 
     def guard(self) -> None:
-        for tensor in self.leaves + self.tops:
+        for tensor in self.leaves + self.tops + self.views():
             guards.guard(tensor)
 
     def shut(self) -> None:

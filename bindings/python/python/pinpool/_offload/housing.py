@@ -66,6 +66,10 @@ class Tenant:
         )
 
     @property
+    def is_fixed(self) -> bool:
+        return bool(self.bundle and self.bundle.store.is_fixed)
+
+    @property
     def pinned(self) -> int:
         return self.bundle.store.pinned if self.bundle else 0
 
@@ -164,13 +168,16 @@ class Housing:
 
     def priority(self, tenant: Tenant) -> tuple[object, ...]:
         return (
+            not tenant.is_fixed,
             not tenant.is_read_in_place,
-            tenant.due <= self.calls,
+            tenant.due <= self.calls or tenant.patience == 1,
             tenant.rank,
             tenant.granted == Form.UNPINNED,
         )
 
     def form_for(self, tenant: Tenant, room: float) -> Form:
+        if tenant.is_fixed:
+            return Form.PLAIN
         is_wanted_plain = tenant.is_read_in_place or tenant.due > self.calls
         if self.packs and not is_wanted_plain and tenant.packed_size < tenant.size:
             return Form.PACKED if (tenant.packed_size or _BEST * tenant.size) <= room else Form.UNPINNED

@@ -132,7 +132,7 @@ class Mirror:
     def engage(self, is_safe: Callable[[], bool]) -> bool:
         stream = self.prepare()
         if not self.switch.is_engaged and not self.bundle.is_plain:
-            self.most_users = self.bundle.users()
+            self.most_users = self.bundle.unknown_users()
         if not self.switch.engage(self.link.handle(stream), is_safe):
             return False
         # Another stream that joins in must not write before the digests are taken.

@@ -6,11 +6,14 @@ import dataclasses
 import functools
 import mmap
 import os
+import weakref
+from typing import Any
 
 import numpy as np
 import torch
 
 from .. import _native
+from .._pytorch.private import bypasses
 
 # In /proc/self/pagemap, these bits say that a page is in memory, is swapped out, and is a file's.
 _PRESENT, _SWAPPED, _OF_A_FILE = (np.uint64(1 << bit) for bit in (63, 62, 61))
@@ -26,6 +29,7 @@ class File:
             mmap.mmap(self.descriptor, 0, access=mmap.ACCESS_COPY), dtype=torch.uint8
         )
         self.readers: dict[bool, _native.OpenFile] = {}
+        _open_files().add(self)
 
     def now(self) -> tuple[int, int, int]:
         found = os.fstat(self.descriptor)
@@ -52,6 +56,22 @@ class File:
     def __del__(self, close: object = os.close) -> None:
         if "descriptor" in vars(self) and callable(close):
             close(self.descriptor)
+
+
+@functools.cache
+def _open_files() -> "weakref.WeakSet[File]":
+    bypasses.before_emptying_a_file(_step_aside)
+    return weakref.WeakSet()
+
+
+def _step_aside(path: Any) -> None:
+    """A program that saves a model onto its own file gets a new one, since its weights are in the old."""
+    if not (_open_files() and isinstance(path, str | bytes | os.PathLike) and os.access(path, os.W_OK)):
+        return
+    found = os.stat(path := os.path.realpath(path))
+    if any(os.path.samestat(found, os.fstat(file.descriptor)) for file in list(_open_files())):
+        os.unlink(path)
+        os.close(os.open(path, os.O_CREAT | os.O_WRONLY, found.st_mode))
 
 
 @dataclasses.dataclass(eq=False)

@@ -5,6 +5,7 @@ import dataclasses
 import itertools
 import os
 import sys
+import weakref
 from collections.abc import Iterable
 from typing import Any
 
@@ -15,7 +16,7 @@ from .. import _native
 from .._pools import owner
 from .._pytorch import private
 from .._pytorch.private import storages
-from . import mapped
+from . import guards, mapped
 from .weights import aligned
 
 # The address of bytes that the GPU cannot reach. No memory has it, so nothing can be read there by mistake.
@@ -150,6 +151,8 @@ class Store:
         self.parts = dict(enumerate(parts))
         # The same bytes as tensors of the host have them, for `state_dict`.
         self.host_storages = [private.storage_at(_AWAY, torch.device("cpu"), each) for each in self.lengths]
+        # The plain views that were made while it was stowed, by their ids. They can be guarded again.
+        self.views: weakref.WeakValueDictionary[int, torch.Tensor] = weakref.WeakValueDictionary()
         # Whether something may have kept an address, which must then last; and what that may point into.
         self.is_fixed, self.former = False, list[object]()
         # Whether its files are to be read through the page cache.
@@ -245,7 +248,10 @@ class Store:
     def show(self, on_host: Iterable[torch.Tensor]) -> None:
         """Points the host's storages at these bytes."""
         for storage, values in itertools.zip_longest(self.host_storages, on_host):
+            storages.reopen(storage)
             # `share_memory_` gives a view memory of its own.
             if not storage.is_shared():
                 storages.point(storage, _AWAY if values is None else values.data_ptr())
                 storage._pinpool_bytes = values
+                if values is None:
+                    guards.shut(storage)

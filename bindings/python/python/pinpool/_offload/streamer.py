@@ -262,7 +262,7 @@ class Streamer:
         for following in (self.mirrors[it] for it in self.expected[:1] if it in self.mirrors):
             if following.packed and following.is_uploaded:
                 following.prepare()
-        if mirror.is_written() or bundle.users() > mirror.most_users or not bundle.has_its_leaves():
+        if mirror.is_written() or bundle.unknown_users() > mirror.most_users or not bundle.has_its_leaves():
             self.make_plain(bundle)
         else:
             bundle.shut()

@@ -3,11 +3,12 @@
 import functools
 import threading
 from collections.abc import Callable, Iterable
+from typing import Any
 
 import torch
 
 from .._pytorch import layouts
-from .._pytorch.private import exports
+from .._pytorch.private import bypasses, exports
 from .._pytorch.private.storages import plainly
 from . import errand, guards, homes
 from .homes import Bundle, Home
@@ -19,8 +20,67 @@ _lock = threading.RLock()
 
 
 def listen() -> None:
-    guards.make_plain = _make_plain
+    guards.listener = _Listener()
     exports.watch(_before_export)
+
+
+class _Listener:
+    def start(self) -> None:
+        _watch_bypasses()
+
+    def make_plain(self, tensors: list[torch.Tensor], is_for_good: bool) -> None:
+        _make_plain(tensors, is_for_good)
+
+    def copy_on_host(self, target: torch.Tensor, source: Any) -> bool:
+        """A bundle cannot be unpinned again while the program has its `state_dict`, as many loaders do."""
+
+        def copy(streamer: Streamer, bundles: list[Bundle]) -> None:
+            if (
+                not bundles[0].is_plain
+                and bundles[0].store.has_host_views()
+                and not streamer.link.is_capturing()
+            ):
+                if (view := host_view(storage, layouts.Layout.of(target))) is not None:
+                    done.append(view.copy_(source.detach()))
+                    torch.autograd.graph.increment_version(target)
+
+        done: list[torch.Tensor] = []
+        is_simple = type(source) is torch.Tensor and source.dtype == target.dtype
+        if (
+            is_simple
+            and layouts.is_only_bytes(target)
+            and not (torch.is_grad_enabled() and (target.requires_grad or source.requires_grad))
+        ):
+            _with_bundles([_store(storage := guards.storages_of(target)[0])], copy)
+        return bool(done)
+
+
+@functools.cache
+def _watch_bypasses() -> None:
+    bypasses.before_rebinding(guards.before_rebinding)
+    bypasses.after_taking_address(_fix)
+    bypasses.before_capture(_before_capture)
+    bypasses.before_collectives(_before_collective)
+
+
+def _fix(storage: torch.UntypedStorage) -> None:
+    if home := homes.home(storage):
+        home.store.is_fixed = True
+
+
+def _before_capture() -> None:
+    """The graph may have the address of any plain weight, and cannot wait for an earlier upload."""
+    for streamer in list(streamers):
+        with streamer.lock:
+            if not streamer.visits:
+                streamer.clear()
+            for bundle in streamer.housing.bundles():
+                bundle.store.is_fixed |= bundle.is_plain
+
+
+def _before_collective(arguments: list[Any]) -> None:
+    if any(isinstance(each, guards.Guarded) for each in arguments):
+        _make_plain([each for each in arguments if isinstance(each, torch.Tensor)], False)
 
 
 def _store(storage: torch.UntypedStorage) -> Store | None:
@@ -72,7 +132,8 @@ def _before_export(tensor: torch.Tensor) -> None:
             _make_plain([tensor], True)
             send_home(storage)
         elif store := getattr(storage, "_pinpool_of", lambda: None)():
-            _pin({store}, True)
+            # What the other library gets is one more view, which keeps it so.
+            _pin({store}, False)
 
 
 def send_home(storage: torch.UntypedStorage) -> None:

@@ -18,12 +18,13 @@ def nodes_since(start: int, nodes: set[Any]) -> Iterator[Any]:
 
 
 def saved_by(node: Any) -> Iterator[Any]:
-    """Each `SavedTensor` of its that has no hooks yet."""
+    """Each `SavedTensor` of its that has no hooks yet, and is no wrapper of `torch.func`."""
     for name in _saved_names(node.__class__):
         found = getattr(node, name, ())
         for saved in found if isinstance(found, tuple) else (found,):
             if saved is not None and saved.unpack_hook is None and saved.data is not None:
-                yield saved
+                if not private.is_transformed(saved.data):
+                    yield saved
 
 
 @functools.cache
