@@ -107,8 +107,9 @@ def mapped() -> None:
     """
     folder, prompt = options.folder, torch.arange(16, device="cuda")[None]
     if not (folder / "expected.pt").exists():
-        model = llama("LlamaModel", 18, 8192)[0]
-        model.save_pretrained(folder)
+        llama("LlamaModel", 18, 8192)[0].save_pretrained(folder)
+        model: Any = transformers.LlamaModel.from_pretrained(folder)
+        model.cuda()
         torch.save(model(prompt)[0], folder / "expected.pt")
     for way in options.ways or ["offload", "unpinned"]:
         model = None
