@@ -526,3 +526,20 @@ def test_parts_of_files_and_of_memory_reach_the_device(tmp_path, is_direct):
     fetch = functools.partial(DRIVER.cuMemcpyDtoHAsync_v2, ctypes.c_void_p(back.ctypes.data), memory)
     assert fetch(ctypes.c_size_t(len(back)), None) == DRIVER.cuStreamSynchronize(None) == 0
     assert DRIVER.cuMemFree_v2(memory) == 0 and np.array_equal(back, data[1:])
+
+
+@pytest.mark.skipif(not hasattr(DRIVER, "sim_control"), reason="a real driver cannot be made to refuse")
+def test_a_refusal_by_the_driver_is_a_memory_error():
+    program = """
+        import pytest
+        from conftest import DRIVER
+        from pinpool import _native
+        from pinpool._pools import owner
+
+        pool = owner.pool("models", 0)
+        for name in ("cuMemHostRegister_v2", "cuMemAllocHost_v2"):
+            DRIVER.sim_control(f"fail {name} 2 0 1000".encode())
+        pytest.raises(MemoryError, pool.allocate, 1 << 20, None)
+        pytest.raises(MemoryError, _native.Packed, 4096, 1 << 20, pool, (0, 0))
+    """
+    run(program, env=HERE)

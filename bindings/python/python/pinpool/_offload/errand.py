@@ -5,6 +5,7 @@ It uses bare threads and locks, since Ctrl-C can leave those of `threading` and 
 
 import _thread
 import atexit
+import functools
 import os
 from collections.abc import Callable
 
@@ -49,19 +50,15 @@ class Errand:
             self.work = None
 
 
-def run(*works: Work) -> None:
-    """Does them side by side."""
-    errands = list(map(Errand, works))
+def run(work: Callable[..., object], *arguments: object) -> None:
+    errand = Errand(functools.partial(work, *arguments))
     try:
-        for errand in errands:
-            errand.start()
-        for errand in errands:
-            errand.finish()
+        errand.start()
+        errand.finish()
     finally:
-        for errand in errands:
-            errand.stop()
-            # Its traceback would keep all that the work had, until the collector runs.
-            errand.error = None
+        errand.stop()
+        # Its traceback would keep all that the work had, until the collector runs.
+        errand.error = None
 
 
 # Each has the process that started it, since a forked child inherits these.

@@ -25,8 +25,6 @@ from .weights import Weight
 
 # No data packs to less than this share of its size.
 _BEST = 5 / 8
-# While one bundle is being pinned, another is filled, and its old memory is freed.
-_SIDE_BY_SIDE = 2
 # A bundle that is used outside its layer again and again stays plain for ever more calls, up to this many.
 _MOST_PATIENCE = 4096
 # A set-up shows its progress once it has taken this many seconds.
@@ -118,9 +116,9 @@ class Housing:
         tenant = self.admit(weights, mappings := Mappings())
         room = self.most if self.most == math.inf else self.most - self.pinned()
         try:
-            self.run([functools.partial(self.move, tenant, room, False, mappings)])
+            self.run(self.move, tenant, room, False, mappings)
         except MemoryError:
-            self.run([functools.partial(self.move, tenant, 0, False, mappings)])
+            self.run(self.move, tenant, 0, False, mappings)
         finally:
             if not tenant.bundle:
                 self.retain()
@@ -142,19 +140,16 @@ class Housing:
 
     def share_out(self, mappings: Mappings, report: Callable[[], None]) -> bool:
         """Returns False if the driver has refused, and so lowered the limit."""
-        room, keeps_files, moves = self.limit(), self.is_short(), list[errand.Work]()
+        room, keeps_files = self.limit(), self.is_short()
         self.is_unsettled = True
         try:
             for tenant in sorted(self.tenants, key=self.priority):
-                if (form := self.form_for(tenant, room)) != tenant.form and self.can_move(tenant):
-                    moves.append(functools.partial(self.move, tenant, room, keeps_files, mappings))
-                # What a packed one takes is known only afterwards.
-                if moves and (self.packs or len(moves) == _SIDE_BY_SIDE):
-                    self.run(moves, report)
-                    form = self.form_for(tenant, room)
-                tenant.granted = form
+                if self.form_for(tenant, room) != tenant.form and self.can_move(tenant):
+                    self.run(self.move, tenant, room, keeps_files, mappings)
+                    report()
+                # What a packed one takes is known only now.
+                tenant.granted = form = self.form_for(tenant, room)
                 room -= {Form.PLAIN: tenant.size, Form.PACKED: tenant.packed_size, Form.UNPINNED: 0}[form]
-            self.run(moves, report)
         except MemoryError:
             if not self.most:
                 raise
@@ -194,12 +189,9 @@ class Housing:
             Users(bundle, weakref.WeakSet()).when_gone(lambda is_safe: is_safe())
         return bundle.can_stow()
 
-    def run(self, moves: list[errand.Work], report: Callable[[], object] = bool) -> None:
-        if moves:
-            stores.synchronize(self.device)
-            errand.run(*(functools.partial(plainly, move) for move in moves))
-            moves.clear()
-            report()
+    def run(self, move: Callable[..., None], *arguments: Any) -> None:
+        stores.synchronize(self.device)
+        errand.run(plainly, functools.partial(move, *arguments))
 
     def move(self, tenant: Tenant, room: float, keeps_files: bool, mappings: Mappings) -> None:
         def change(store: Store) -> None:
@@ -211,9 +203,8 @@ class Housing:
         if tenant.bundle:
             tenant.bundle.change(change)
         else:
-            change(
-                store := Store([homes.part_of(weight, mappings) for weight in tenant.weights], self.device)
-            )
+            store = Store([homes.part_of(weight, mappings) for weight in tenant.weights], self.device)
+            change(store)
             tenant.bundle, tenant.weights = Bundle(tenant.weights, store), []
             self.by_store[store] = tenant
 
@@ -237,9 +228,7 @@ class Housing:
                 self.unpin(other)
         while True:
             try:
-                return errand.run(
-                    functools.partial(plainly, lambda: bundle.make_plain(self.is_short(), engaged))
-                )
+                return errand.run(plainly, lambda: bundle.make_plain(self.is_short(), engaged))
             except MemoryError:
                 if not any(self.unpin(other) for other in reversed(others) if other.pinned):
                     raise
@@ -248,7 +237,7 @@ class Housing:
         if can_move := self.can_move(tenant):
             assert tenant.bundle
             self.is_unsettled = True
-            self.run([functools.partial(tenant.bundle.change, Store.unpin)])
+            self.run(tenant.bundle.change, Store.unpin)
         return can_move
 
 

@@ -35,22 +35,16 @@ class _Listener:
         """A bundle cannot be unpinned again while the program has its `state_dict`, as many loaders do."""
 
         def copy(streamer: Streamer, bundles: list[Bundle]) -> None:
-            if (
-                not bundles[0].is_plain
-                and bundles[0].store.has_host_views()
-                and not streamer.link.is_capturing()
-            ):
+            is_stuck = not bundles[0].is_plain and bundles[0].store.has_host_views()
+            if is_stuck and not streamer.link.is_capturing():
                 if (view := host_view(storage, layouts.Layout.of(target))) is not None:
                     done.append(view.copy_(source.detach()))
                     torch.autograd.graph.increment_version(target)
 
         done: list[torch.Tensor] = []
         is_simple = type(source) is torch.Tensor and source.dtype == target.dtype
-        if (
-            is_simple
-            and layouts.is_only_bytes(target)
-            and not (torch.is_grad_enabled() and (target.requires_grad or source.requires_grad))
-        ):
+        is_recorded = is_simple and torch.is_grad_enabled() and (target.requires_grad or source.requires_grad)
+        if is_simple and not is_recorded and layouts.is_only_bytes(target):
             _with_bundles([_store(storage := guards.storages_of(target)[0])], copy)
         return bool(done)
 
@@ -121,7 +115,7 @@ def _pin(stores: set[Store], is_for_good: bool) -> set[Store]:
     with _lock:
         for store in left:
             if store.plain is None:
-                errand.run(functools.partial(store.pin, False))
+                errand.run(store.pin, False)
     return left
 
 
@@ -155,7 +149,7 @@ def host_view(storage: torch.UntypedStorage, layout: layouts.Layout) -> torch.Te
                 if streamer:
                     streamer.close(bundles[0])
                     streamer.housing.is_unsettled = True
-                errand.run(functools.partial(home.store.expose, home.number))
+                errand.run(home.store.expose, home.number)
             views.append(layout.over(home.store.host_storages[home.number]))
 
     views: list[torch.Tensor] = []
