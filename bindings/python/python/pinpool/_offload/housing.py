@@ -252,13 +252,14 @@ def _spare() -> float:
 @contextlib.contextmanager
 def _progress(tenants: list[Tenant]) -> Iterator[Callable[[], None]]:
     def report() -> None:
-        if tenants and not bars and time.monotonic() - start > _LONG:
+        if tenants and time.monotonic() - start > _LONG:
             from tqdm.auto import tqdm
 
-            total = sum(tenant.size for tenant in tenants)
-            bars.append(stack.enter_context(tqdm(desc="offloading", total=total, unit="B", unit_scale=True)))
-        for bar in bars:
-            bar.update(sum(tenant.size for tenant in tenants if tenant.bundle) - bar.n)
+            total, done = (sum(it.size for it in tenants if it.bundle or is_all) for is_all in (True, False))
+            if not bars:
+                bar = tqdm(desc="offloading", total=total, initial=done, unit="B", unit_scale=True)
+                bars.append(stack.enter_context(bar))
+            bars[0].update(done - bars[0].n)
 
     start, bars = time.monotonic(), list[Any]()
     with contextlib.ExitStack() as stack:
