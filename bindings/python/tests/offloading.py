@@ -92,6 +92,11 @@ def least(model, device):
     return int(re.search(r"\d+", str(raised.value))[0])
 
 
+def housing_of(handle):
+    """Unlike `stats`, it shows things as they are, and settles nothing first."""
+    return handle._arrangement.streamer().housing
+
+
 def assert_same_state(model, resident):
     ours, theirs = model.state_dict(), resident.state_dict()
     assert list(ours) == list(theirs) and {type(tensor) for tensor in ours.values()} == {torch.Tensor}
