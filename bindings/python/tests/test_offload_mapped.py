@@ -54,6 +54,32 @@ def test_a_model_can_be_saved_onto_its_own_file(device, tmp_path, opens):
 
 
 @needs_proc
+@pytest.mark.parametrize("way", ["another folder", "an opener", "exclusive", "no links", "a full disk"])
+def test_an_open_that_does_not_empty_the_checkpoint_leaves_it_whole(device, tmp_path, monkeypatch, way):
+    resource = pytest.importorskip("resource")
+    model, resident, x, path = mapped_twins(Stack, device, tmp_path)
+    offload(model, device, host_budget=0), monkeypatch.chdir(tmp_path)
+    os.mkdir("other"), os.symlink(path, "link")
+    saved, flags, other = path.read_bytes(), os.O_WRONLY | os.O_CREAT | os.O_TRUNC, os.open("other", 0)
+    if way == "another folder":
+        os.close(os.open(path.name, flags, dir_fd=other))
+    elif way == "an opener":
+        open(path.name, "wb", opener=functools.partial(os.open, dir_fd=other)).close()
+    elif way == "a full disk":
+        limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+        with contextlib.ExitStack() as stack:
+            stack.callback(resource.setrlimit, resource.RLIMIT_FSIZE, limits)
+            resource.setrlimit(resource.RLIMIT_FSIZE, (LAYER, limits[1]))
+            pytest.raises(OSError, open, path, "wb")
+    else:
+        name, more = (path, os.O_EXCL) if way == "exclusive" else ("link", os.O_NOFOLLOW)
+        pytest.raises(OSError, os.open, name, flags | more)
+    os.close(other)
+    assert path.read_bytes() == saved and sorted(os.listdir()) == ["link", path.name, "other"]
+    assert torch.equal(model(x), resident(x))
+
+
+@needs_proc
 @pytest.mark.parametrize("ranks, layers", [(1, 6), (2, 3)])
 def test_by_default_files_are_pinned_as_far_as_the_machine_can_spare(
     device, tmp_path, monkeypatch, ranks, layers

@@ -65,13 +65,18 @@ def _open_files() -> "weakref.WeakSet[File]":
 
 
 def _step_aside(path: Any) -> None:
-    """A program that saves a model onto its own file gets a new one, since its weights are in the old."""
+    """A program that saves a model onto its own file empties a copy, since its weights are in the original.
+
+    The copy is whole, because that `open` may yet fail, or may mean this name in another folder.
+    """
     if not (_open_files() and isinstance(path, str | bytes | os.PathLike) and os.access(path, os.W_OK)):
         return
     found = os.stat(path := os.path.realpath(path))
     if any(os.path.samestat(found, os.fstat(file.descriptor)) for file in list(_open_files())):
-        os.unlink(path)
-        os.close(os.open(path, os.O_CREAT | os.O_WRONLY, found.st_mode))
+        with open(path, "rb") as original, contextlib.closing(_native.Replacement(os.fsdecode(path))) as copy:
+            while (piece := np.frombuffer(original.read(16 << 20), np.uint8)).size:
+                copy.write([(piece.ctypes.data, piece.size)], None)
+            copy.commit(None)
 
 
 @dataclasses.dataclass(eq=False)
