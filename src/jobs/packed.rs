@@ -26,7 +26,7 @@ const SHARE: usize = 32;
 /// Numbers that are packed with no loss, from [`Pool::pack`]. They upload faster than the link could carry
 /// them, and every pattern of bits comes back.
 ///
-/// Weights in bfloat16 take about 0.68 of their size, and those in float16, float8 and float32 about 0.85.
+/// Weights in bfloat16 take about two thirds of their size, and those in float16, float8 and float32 about 0.85.
 /// The type is found from the data, so `T` may be `u8`, and a buffer may mix types. Data that would gain
 /// under a tenth stays plain. Clones share one lease. The form is no file format, so its bytes are not given out.
 ///

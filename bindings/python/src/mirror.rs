@@ -12,7 +12,8 @@ use pyo3::prelude::*;
 
 use crate::{Stream, exception, stores::Packed, stream_of};
 
-/// The caller keeps the original, the copy, the memo and the storages for as long as this is engaged.
+/// The caller keeps the copy, the memo and the storages for as long as this is engaged. The original need
+/// be memory only for `release`.
 #[pyclass(module = "pinpool._native")]
 pub struct Mirror {
     /// On the host, `digests` is a second copy.
@@ -131,7 +132,8 @@ impl Mirror {
 fn compare(mirror: pinpool::Mirror, stream: Stream, writes_back: bool) -> Result<()> {
     let pinpool::Mirror { original, copy, bytes, digests } = mirror;
     let at = |address: u64| ptr::with_exposed_provenance_mut::<u8>(address as usize);
-    // SAFETY: the caller keeps all three, which are apart, and has ordered the copy's uses on this stream.
+    // SAFETY: the caller keeps the copy and the memo, and has ordered the copy's uses on this stream. Only
+    // writing back touches the original, which the caller has by then. All three are apart.
     unsafe {
         match stream.map(|(device, stream)| stream_of(device, stream)).transpose()? {
             Some(stream) if writes_back => mirror.write_back(&stream)?,

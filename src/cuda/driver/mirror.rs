@@ -31,7 +31,8 @@ impl Mirror {
     ///
     /// # Safety
     ///
-    /// The fields are as they say, and their memory stays until the stream has done this.
+    /// The fields are as they say, and their memory stays until the stream has done this. `original` is
+    /// not used, and may be anything.
     pub unsafe fn remember(self, stream: &Arc<CudaStream>) -> Result<()> {
         // SAFETY: as for this call. With no original, the kernel writes only the digests.
         unsafe { Mirror { original: 0, ..self }.write_back(stream) }
@@ -41,7 +42,7 @@ impl Mirror {
     ///
     /// # Safety
     ///
-    /// As for `remember`.
+    /// As for `remember`, and that holds for `original` too.
     pub unsafe fn write_back(self, stream: &Arc<CudaStream>) -> Result<()> {
         static CODE: Code = Code::new(concat!(include_str!("mirror.ptx"), "\0"), c"mirror");
         let (function, _scope) = (CODE.load(stream.context())?, Scope::enter(stream.context())?);
