@@ -5,7 +5,7 @@ import weakref
 
 import pytest
 import torch
-from pinpool._offload import arrangement, guards, homes, link
+from pinpool._offload import arrangement, guards, homes, link, streamer
 from pinpool.torch import offload
 from torch import nn
 
@@ -159,6 +159,12 @@ def late_link(monkeypatch):
         yield
     faults, LateLink.faults, LateLink.reads_early = LateLink.faults, [], False
     assert faults == []
+
+
+@pytest.fixture
+def one_thread(monkeypatch):
+    """For programs whose threads never run at once. pytest's own would stop viewed weights from crossing."""
+    monkeypatch.setattr(streamer, "_has_other_threads", lambda: False)
 
 
 def is_mirrored(weight):

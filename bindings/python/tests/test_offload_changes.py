@@ -23,6 +23,7 @@ from offloading import (  # noqa: E402
     twins,
 )
 from offloading import late_link as late_link  # noqa: E402
+from offloading import one_thread as one_thread  # noqa: E402
 from pinpool.torch import offload  # noqa: E402
 from torch import nn  # noqa: E402
 from torch.nn.utils import parametrize  # noqa: E402
@@ -123,6 +124,14 @@ def exports_kept_from_a_call(model):
 
 
 @program
+def capsule_kept_from_a_call(model):
+    kept = []
+    inside(model, 1, lambda: kept or kept.append(torch.from_dlpack(torch.to_dlpack(weight(model).detach()))))
+    model.layers[3].register_forward_hook(lambda _, __, out: out @ kept[0])
+    return lambda: kept[0].mul_(2)
+
+
+@program
 def running_statistics(model):
     up, down = model.layers[1].up, model.layers[1].down
     down.bias.abs_()
@@ -157,6 +166,18 @@ def next_layer_through_a_state_dict(model):
 def own_layer_through_a_state_dict(model):
     state = model.state_dict()
     inside(model, 1, lambda: state["layers.1.down.weight"].data.mul_(0.5))
+
+
+@program
+def own_layer_through_a_slice_of_a_state_dict(model):
+    rows = model.state_dict()["layers.1.down.weight"][:8]
+    inside(model, 1, lambda: rows.mul_(0.5))
+
+
+@program
+def own_layer_through_an_export_of_a_state_dict(model):
+    exported = torch.from_dlpack(model.state_dict()["layers.1.down.weight"])
+    inside(model, 1, lambda: exported.mul_(0.5))
 
 
 @program
@@ -211,6 +232,7 @@ def shared_memory(model):
 
 
 @pytest.mark.filterwarnings("ignore:the offloaded model has outgrown")
+@pytest.mark.usefixtures("one_thread")
 @BUDGETS
 @pytest.mark.parametrize("change", PROGRAMS)
 def test_a_program_gets_the_resident_models_result(device, change, budget):
@@ -272,6 +294,7 @@ def test_layers_with_their_own_way_of_being_copied(device):
     assert torch.equal(copied[1](x)[0], resident[1](x)[0]) and replica(x) is x
 
 
+@pytest.mark.usefixtures("one_thread")
 def test_an_alias_that_is_written_between_layers_while_a_graph_lives(device):
     (model, resident, x), LateLink.reads_early = twins(Stack, device), True
     offload(model, device)
@@ -306,7 +329,7 @@ def test_a_change_of_memory_format_holds(device):
     assert torch.equal(ours, theirs) and ours.stride() == theirs.stride() and handle.stats()["on_device"] == 0
 
 
-@pytest.mark.parametrize("how", ["load_state_dict", "data", "in place"])
+@pytest.mark.parametrize("how", ["load_state_dict", "data", "in place", "kept views"])
 def test_no_write_is_lost_and_no_read_is_wrong_while_another_thread_runs_the_model(device, how):
     model, _, x = twins(lambda: Stack(3), device)
     _, is_done, calls = offload(model, device), threading.Event(), []
@@ -316,6 +339,7 @@ def test_no_write_is_lost_and_no_read_is_wrong_while_another_thread_runs_the_mod
             with torch.set_grad_enabled(len(calls) % 20 > 10):
                 calls.append(model(x).shape)
 
+    kept = [each.data for each in model.parameters() if how == "kept views"]
     running, value = ThreadPoolExecutor(1).submit(keep_running), 0
     try:
         while (value := value + 1) < 1000 or len(calls) < 60 and not running.done():
@@ -324,10 +348,21 @@ def test_no_write_is_lost_and_no_read_is_wrong_while_another_thread_runs_the_mod
                     {name: torch.full(it.shape, value) for name, it in model.named_parameters()}
                 )
             else:
-                [(each.data if how == "data" else each).fill_(value) for each in model.parameters()]
+                [(each.data if how == "data" else each).fill_(value) for each in kept or model.parameters()]
             assert all(bool((each == value).all()) for each in model.parameters())
     finally:
         is_done.set(), running.result()
+
+
+def test_a_layer_is_not_mirrored_while_another_thread_could_use_a_view_of_it(device):
+    model, resident, x = twins(lambda: Stack(3), device)
+    offload(model, device)
+    seen, view, is_done = note_mirrored(it.up for it in model.layers), weight(model).data, threading.Event()
+    threading.Thread(target=is_done.wait, daemon=True).start()
+    assert torch.equal(model(x), resident(x))
+    del view
+    model(x), is_done.set()
+    assert seen == [True, False, True, True, True, True]
 
 
 def test_threads_that_need_each_others_weights_do_not_deadlock(device):

@@ -15,6 +15,7 @@ from offloading import (  # noqa: E402
     twins,
 )
 from offloading import late_link as late_link  # noqa: E402
+from offloading import one_thread as one_thread  # noqa: E402
 from pinpool.torch import offload  # noqa: E402
 from torch import nn  # noqa: E402
 
@@ -149,6 +150,7 @@ HOUSINGS = {
 
 
 @pytest.mark.filterwarnings("ignore:the offloaded model has outgrown")
+@pytest.mark.usefixtures("one_thread")
 @pytest.mark.parametrize("housing", HOUSINGS)
 def test_no_program_can_tell_the_models_apart(device, housing, tmp_path):
     side, rounds, options = HOUSINGS[housing]

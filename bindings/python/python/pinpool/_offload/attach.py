@@ -152,8 +152,9 @@ class Call(modules.Interceptor):
     def end(self, visits: list[Visit], caches_casts: bool) -> None:
         torch.set_autocast_cache_enabled(caches_casts)
         for visit in visits:
-            self.streamer.leave(visit)
-            state.guard_views(visit.bundles, False)
+            with self.streamer.lock:
+                self.streamer.leave(visit)
+                state.guard_views(visit.bundles, False)
             if visit.is_scope and any(it.has_host_views() for it in list(self.streamer.housing.by_store)):
                 # The program may write the host's views as soon as the call has returned.
                 self.streamer.link.current().synchronize()

@@ -1,7 +1,6 @@
 """An offloaded model's `state_dict`, which has views of the streamed weights as tensors of the host."""
 
 import functools
-import weakref
 from collections.abc import Iterable
 from typing import Any
 
@@ -13,11 +12,6 @@ from .._pytorch.private.storages import plainly
 from . import stores, uses
 from .homes import Bundle
 from .weights import own_class, own_tensors
-
-# For a streamed weight's storage, the views that the program has been given, by their ids.
-_views: "weakref.WeakKeyDictionary[torch.UntypedStorage, weakref.WeakValueDictionary[int, torch.Tensor]]" = (
-    weakref.WeakKeyDictionary()
-)
 
 
 def hook(module: nn.Module) -> list[torch.utils.hooks.RemovableHandle]:
@@ -40,7 +34,6 @@ def _give_host_views(module: nn.Module, state: dict[str, Any], prefix: str, _: o
             if (view := uses.host_view(storage, layouts.Layout.of(tensor))) is not None:
                 stores.synchronize(storage.device)
                 state[key] = view
-                _views.setdefault(storage, weakref.WeakValueDictionary())[id(view)] = view
 
 
 def _keep_device(
@@ -55,9 +48,8 @@ def _keep_device(
 
 def guard_views(bundles: Iterable[Bundle], is_in_call: bool) -> None:
     """During its own layer's call, a view must meet the layer's work at home, and in the program's order."""
-    for storage in (storage for bundle in bundles for storage in bundle.storages) if _views else ():
-        for view in list(_views.get(storage, {}).values()):
-            view.__class__ = _InCall if is_in_call else torch.Tensor
+    for view in [view for bundle in bundles for view in bundle.store.host_views.values()]:
+        view.__class__ = _InCall if is_in_call else torch.Tensor
 
 
 class _InCall(torch.Tensor):
@@ -65,8 +57,9 @@ class _InCall(torch.Tensor):
 
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        used = {id(each) for each in private.leaves((args, kwargs))}
-        for storage in [storage for storage, views in list(_views.items()) if used & set(views)]:
-            uses.send_home(storage)
-            stores.synchronize(storage.device)
+        for view in (each for each in private.leaves((args, kwargs)) if isinstance(each, cls)):
+            storage = plainly(functools.partial(torch.Tensor.untyped_storage, view))
+            if store := uses.store_of_host_view(storage):
+                uses.send_home(store)
+                stores.synchronize(store.device)
         return nn.Parameter.__torch_function__(func, types, args, kwargs or {})

@@ -151,6 +151,8 @@ class Store:
         self.parts = dict(enumerate(parts))
         # The same bytes as tensors of the host have them, for `state_dict`.
         self.host_storages = [private.storage_at(_AWAY, torch.device("cpu"), each) for each in self.lengths]
+        # The views of those that `state_dict` has given, by their ids.
+        self.host_views: weakref.WeakValueDictionary[int, torch.Tensor] = weakref.WeakValueDictionary()
         # The plain views that were made while it was stowed, by their ids. They can be guarded again.
         self.views: weakref.WeakValueDictionary[int, torch.Tensor] = weakref.WeakValueDictionary()
         # Whether something may have kept an address, which must then last; and what that may point into.
@@ -174,6 +176,11 @@ class Store:
 
     def has_host_views(self) -> bool:
         return storages.users(self.host_storages) > 0
+
+    def has_unknown_host_views(self) -> bool:
+        """Such as a slice, or an array of NumPy."""
+        known: int = sum(private.tensor_count(view) == 1 for view in list(self.host_views.values()))
+        return storages.users(self.host_storages) > known
 
     def part(self, index: int) -> Part:
         if self.plain is not None:

@@ -127,7 +127,7 @@ class Streamer:
         if self.lack(stage.bundles):
             self.expected = []
         self.tidy()
-        for bundle in stage.bundles:
+        for bundle in filter(self.can_mirror, stage.bundles):
             if not self.lack([bundle]):
                 self.fetch(bundle)
         if is_backward or any(each.is_scope for each in self.visits):
@@ -282,6 +282,11 @@ class Streamer:
         is_seen = bool(self.cursors) or not (bundle.is_plain and bundle.is_aliased())
         return is_seen and not bundle.store.has_host_views()
 
+    def can_mirror(self, bundle: Bundle) -> bool:
+        """Nothing tells of a use through an unknown host view, or of another thread's through any view."""
+        is_shared = bundle.is_plain and not self.cursors and _has_other_threads()
+        return not (is_shared and bundle.is_aliased() or bundle.store.has_unknown_host_views())
+
     def close(self, bundle: Bundle) -> None:
         if bundle in self.mirrors:
             if self.mirrors[bundle].switch.is_engaged:
@@ -312,6 +317,10 @@ class Streamer:
     def __del__(self) -> None:
         if not sys.is_finalizing() and self.link.process == os.getpid():
             self.clear()
+
+
+def _has_other_threads() -> bool:
+    return len(sys._current_frames()) > 1
 
 
 def _size(bundles: Iterable[Bundle]) -> int:

@@ -82,6 +82,10 @@ def _store(storage: torch.UntypedStorage) -> Store | None:
     return home.store if home else None
 
 
+def store_of_host_view(storage: torch.UntypedStorage) -> Store | None:
+    return getattr(storage, "_pinpool_of", lambda: None)()
+
+
 def _with_bundles(stores: Iterable[Store | None], work: Callable[[Streamer, list[Bundle]], None]) -> None:
     """Each streamer that has any of these is given its own, under its lock."""
     for streamer in list(streamers):
@@ -122,22 +126,22 @@ def _pin(stores: set[Store], is_for_good: bool) -> set[Store]:
 def _before_export(tensor: torch.Tensor) -> None:
     """Another library keeps the address that it is given, so that must be the lasting one."""
     for storage in guards.storages_of(tensor) if layouts.is_only_bytes(tensor) else ():
-        if _store(storage):
+        if store := _store(storage):
             _make_plain([tensor], True)
-            send_home(storage)
-        elif store := getattr(storage, "_pinpool_of", lambda: None)():
+            send_home(store)
+        elif store := store_of_host_view(storage):
             # What the other library gets is one more view, which keeps it so.
             _pin({store}, False)
 
 
-def send_home(storage: torch.UntypedStorage) -> None:
-    """If this is a streamed weight's, the rest of its layer's call reads it at home."""
+def send_home(store: Store) -> None:
+    """The rest of its layer's call reads it at home."""
 
     def close(streamer: Streamer, bundles: list[Bundle]) -> None:
         streamer.make_plain(bundles[0])
         streamer.close(bundles[0])
 
-    _with_bundles([_store(storage)], close)
+    _with_bundles([store], close)
 
 
 def host_view(storage: torch.UntypedStorage, layout: layouts.Layout) -> torch.Tensor | None:
@@ -150,7 +154,8 @@ def host_view(storage: torch.UntypedStorage, layout: layouts.Layout) -> torch.Te
                     streamer.close(bundles[0])
                     streamer.housing.is_unsettled = True
                 errand.run(home.store.expose, home.number)
-            views.append(layout.over(home.store.host_storages[home.number]))
+            views.append(view := layout.over(home.store.host_storages[home.number]))
+            home.store.host_views[id(view)] = view
 
     views: list[torch.Tensor] = []
     _with_bundles([_store(storage)], look)

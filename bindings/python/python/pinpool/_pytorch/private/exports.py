@@ -20,3 +20,5 @@ def watch(before: Callable[[torch.Tensor], None]) -> None:
     kind: Any = torch.Tensor
     kind.numpy, kind.__dlpack__ = telling(kind.numpy), telling(kind.__dlpack__)
     kind.__cuda_array_interface__ = property(telling(kind.__cuda_array_interface__.fget))
+    for module in (torch, torch.utils.dlpack):
+        vars(module)["to_dlpack"] = telling(module.to_dlpack)
