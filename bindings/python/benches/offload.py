@@ -47,8 +47,7 @@ WAYS: dict[str, Callable[[Any], Any]] = {
     "packed": functools.partial(pinpool.torch.offload, pack=True),
     "unpinned": functools.partial(pinpool.torch.offload, host_budget="512MiB"),
     "half": lambda it: pinpool.torch.offload(it, budget=sum(each.nbytes for each in it.parameters()) // 2),
-    "4GiB": functools.partial(pinpool.torch.offload, budget="4GiB"),
-    "8GiB": functools.partial(pinpool.torch.offload, budget="8GiB"),
+    **{size: functools.partial(pinpool.torch.offload, budget=size) for size in ("1.3GB", "4GiB", "8GiB")},
     "diffusers": by_diffusers,
 }
 
@@ -312,7 +311,7 @@ def training() -> None:
     """Attention's backward pass is not deterministic here, so the adapters may differ."""
     compare(
         "adapters",
-        ["resident", "offload", "packed"],
+        ["resident", "offload", "1.3GB", "packed"],
         lambda: tuned_llama(18, [(2, 2048), (8, 2048)], 1, lambda _: None),
         2,
     )
