@@ -112,7 +112,11 @@ def test_a_mapped_model_is_run_saved_and_given_back_without_a_copy(device, tmp_p
         torch.arange(4, device=device)[None],
     )
     size, expected = sum(it.nbytes for it in model.parameters()), resident(tokens)[0]
-    offload(Stack(), device, host_budget=0), stores.return_freed_memory()
+    # The pool to stage through, and the code of each kernel, are paid for once by the process.
+    offload(earlier := transformers.LlamaModel.from_pretrained(tmp_path / "first"), device, host_budget=0)
+    earlier(tokens), sum(it.sum() for it in resident.parameters()).isfinite()
+    del earlier
+    stores.return_freed_memory()
     before, handle = anonymous_memory(), offload(model, device, host_budget=0)
     assert torch.equal(model(tokens)[0], expected) and sum(it.sum() for it in model.parameters()).isfinite()
     model.save_pretrained(tmp_path / "second")
