@@ -313,6 +313,7 @@ def test_ctrl_c_at_any_call_leaves_the_model_whole(device):
     handle = offload(model, device)
     for at in interruptions(lambda: model(x), 3):
         assert not any(map(is_mirrored, model.parameters())) and handle.stats()["on_device"] == 0, at
+        assert device == "cpu" or torch.cuda.current_stream() == torch.cuda.default_stream(), at
         new = Stack(3).state_dict()
         model.load_state_dict(new), resident.load_state_dict(new)
         assert torch.equal(model(x), resident(x)) and not torch.is_grad_enabled(), at

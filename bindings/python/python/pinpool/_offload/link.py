@@ -53,13 +53,9 @@ class Link:
         if self.device.type != "cuda":
             memory.copy_(host)
             return
-        earlier = self.current(), torch.cuda.current_stream()
-        try:
-            torch.cuda.set_stream(self.stream)
+        # This guard is written in C++, so Ctrl-C cannot leave the program on our stream.
+        with self.stream:
             memory.copy_(host, non_blocking=True)
-        finally:
-            for stream in earlier:
-                torch.cuda.set_stream(stream)
 
     def stage(self, parts: list[tuple[Part, torch.Tensor]], is_cached: bool, after: Any) -> Errand:
         """Uploads bytes that are not pinned, on other threads, after the event and the earlier stagings."""
