@@ -9,16 +9,17 @@ use crate::support::*;
 
 /// Runs a child on a copy of the stand-in that lacks these symbols.
 fn without_symbols(child: &str, symbols: &[&str]) {
-    let mut library = std::fs::read(harness::stand_in_path()).unwrap();
+    let mut library = std::fs::read(stand_in::path()).unwrap();
     for symbol in symbols {
-        // The dynamic symbols' names come first in the file.
+        // The exported names come first in the file. Windows needs them to stay in order.
         let name = format!("\0{symbol}\0");
         let at = library.windows(name.len()).position(|bytes| bytes == name.as_bytes()).unwrap();
-        library[at + 1] = b'X';
+        library[at + symbol.len()] -= 1;
     }
-    let copy = tempfile::NamedTempFile::new_in(harness::stand_in_path().parent().unwrap()).unwrap();
+    let folder = tempfile::tempdir_in(stand_in::path().parent().unwrap()).unwrap();
+    let copy = folder.path().join(stand_in::path().file_name().unwrap());
     std::fs::write(&copy, library).unwrap();
-    quiet_child(child, &[("SUITE_DRIVER", copy.path().to_str().unwrap())]);
+    quiet_child(child, &[("SUITE_DRIVER", copy.to_str().unwrap())]);
 }
 
 /// Runs `work` in a forked child, and returns whether it succeeded within ten seconds.
@@ -119,7 +120,7 @@ tests!(
         assert_eq!(pool.stats().cache_hits, 9);
     }
 
-    #[needs(Linux)]
+    #[needs(Seccomp)]
     fn caches_work_where_membarrier_is_forbidden() {
         quiet_child("child_without_membarrier", &[("SUITE_DRIVER", "none")]);
     }
@@ -254,7 +255,7 @@ tests!(
         on_threads(4, |_| (0..25).for_each(run));
     }
 
-    #[needs(UnixDriver)]
+    #[needs(Driver, Fork)]
     fn a_forked_child_gets_errors_and_leaves_the_parent_intact() {
         let (pool, stream) = setup(8 * MIB);
         let (device, stop) = (device_pool(stream.context(), 2 * MIB), AtomicBool::new(false));
@@ -303,7 +304,7 @@ tests!(
         });
     }
 
-    #[needs(UnixDriver)]
+    #[needs(Fork)]
     fn a_future_dropped_in_a_forked_child_wakes_no_one() {
         let (pool, task) = (reserved(MIB), Arc::new(Wakes::default()));
         let held = pool.lease::<u8>(MIB).unwrap();

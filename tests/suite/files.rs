@@ -117,7 +117,7 @@ tests!(
         assert_eq!(fs::read(&file).unwrap(), [3; 1000]);
     }
 
-    #[needs(UnixDriver)]
+    #[needs(Driver)]
     fn a_file_that_cannot_take_the_bytes_is_an_error_with_its_offset() {
         let ((pool, stream), file) = (setup(4 * MIB), file_of(b"old"));
         let slice = zeros(&stream, 3 * MIB);
@@ -136,6 +136,23 @@ tests!(
         );
         assert_eq!(fs::read(&file).unwrap(), b"old");
         assert_eq!(pool.lease::<u8>(4 * MIB).unwrap().len(), 4 * MIB);
+    }
+
+    #[needs(Driver)]
+    fn copies_leave_a_files_position_where_it_was() {
+        use std::io::{Seek, SeekFrom};
+        let ((pool, stream), data) = (setup(4 * MIB), random(6, 9 * MIB));
+        let (mut file, mut slice) = (file_of(&data), zeros(&stream, data.len()));
+        file.seek(SeekFrom::Start(5)).unwrap();
+        pool.upload_file(file.as_file(), 0..data.len() as u64, &mut slice, &stream).unwrap();
+        assert_eq!(file.stream_position().unwrap(), 5);
+        pool.download_file(&slice, file.as_file(), 1, &stream).unwrap();
+        assert_eq!(file.stream_position().unwrap(), 5);
+        assert!(fs::read(&file).unwrap()[1..] == data);
+    }
+
+    #[needs(Driver, FileLimits)]
+    fn a_full_disk_is_an_error_with_its_offset() {
         quiet_child("with_a_full_disk", &[]);
     }
 

@@ -166,7 +166,7 @@ tests!(
         free(&blocks, next).unwrap();
     }
 
-    #[needs(Linux)]
+    #[needs(Ipc)]
     fn a_shared_block_is_kept_for_a_forked_child_and_a_private_one_is_not() {
         #[cfg(target_os = "linux")]
         {
@@ -259,7 +259,7 @@ tests!(
         assert_eq!(*copy.wait().unwrap(), [5]);
     }
 
-    #[needs(UnixDriver)]
+    #[needs(Driver, Ipc)]
     fn a_consumer_is_pinned_later_with_the_blocks_that_are_out() {
         #[cfg(target_os = "linux")]
         {
@@ -275,7 +275,7 @@ tests!(
         }
     }
 
-    #[needs(Collapse)]
+    #[needs(Driver, Collapse)]
     fn shared_memory_lies_on_huge_pages() {
         let builder = Pool::builder().source(Source::Shared).reserve(32 * MIB);
         let assert_huge = |pool: &Pool| {
@@ -290,7 +290,7 @@ tests!(
         assert_huge(pinpool::ipc::Consumer::new(builder, &context()).unwrap().pool());
     }
 
-    #[needs(UnixDriver)]
+    #[needs(Driver)]
     fn shared_memory_is_pinned_and_a_forked_child_can_read_it() {
         let (context, data) = (context(), random(1, 9 * MIB));
         let pool = Pool::builder().source("shared".parse().unwrap()).build(&context).unwrap();
@@ -298,7 +298,7 @@ tests!(
             (pool.lease_from_slice(&data).unwrap(), context.new_stream().unwrap());
         assert_eq!(pointer_info(&context, lease.as_ptr()).unwrap().kind, MemoryKind::Pinned);
         assert!(pool.chunks().iter().any(|chunk| chunk.contains(&lease.as_ptr().addr())));
-        assert!(crate::environment::in_fork(|| *lease == *data));
+        assert!(cfg!(windows) || crate::environment::in_fork(|| *lease == *data));
         let mut slice = zeros(&stream, data.len());
         lease.upload(&mut slice, &stream).unwrap().wait().unwrap();
         assert!(

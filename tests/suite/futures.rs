@@ -166,7 +166,7 @@ tests!(
         assert_all(&read(&stream, &slice), 2);
     }
 
-    #[needs(Linux)]
+    #[needs(Driver, Proc)]
     fn a_cancelled_await_leaves_no_waker_and_no_thread_behind() {
         let (pool, stream) = setup(MIB);
         let (mut slice, task) = (zeros(&stream, 100), Arc::new(Wakes::default()));
@@ -193,7 +193,7 @@ tests!(
         gate.open();
     }
 
-    #[needs(StandIn)]
+    #[needs(StandIn, Proc)]
     fn helper_threads_start_when_needed_and_end_by_themselves() {
         let pool = Pool::builder().limit(8 * MIB).build(&context()).unwrap();
         drop(pool.lease::<u8>(MIB).unwrap());
@@ -206,7 +206,7 @@ tests!(
         });
     }
 
-    #[needs(Linux)]
+    #[needs(Driver, Seccomp)]
     fn with_no_threads_to_be_had_sleepers_get_an_error_and_all_else_works() {
         let (pool, stream) = setup(4 * MIB);
         let (mut slice, data) = (zeros(&stream, 16 * MIB), random(1, 16 * MIB));

@@ -47,8 +47,21 @@ mod sources;
 mod staging;
 mod threads;
 mod waiting;
-#[cfg(target_os = "linux")]
 mod workers;
+
+/// The tests of a module that compiles only for Linux. Elsewhere they are skipped, for want of this.
+macro_rules! on_linux {
+    ($($module:ident)::+, $file:literal, $needs:ident) => {{
+        #[cfg(target_os = "linux")]
+        let tests = $($module::)+tests;
+        #[cfg(not(target_os = "linux"))]
+        let tests = || {
+            let module = [$(stringify!($module)),+].join("::");
+            support::harness::absent(&module, include_str!($file), support::Needs::$needs)
+        };
+        tests
+    }};
+}
 
 fn main() -> std::process::ExitCode {
     // Those with slow tests go last, so that a run that stops at its first failure ends soon.
@@ -58,7 +71,6 @@ fn main() -> std::process::ExitCode {
         paged::tests,
         packed::tests,
         bouncing::tests,
-        #[cfg(target_os = "linux")]
         workers::tests,
         graphs::tests,
         foreign::tests,
@@ -68,10 +80,9 @@ fn main() -> std::process::ExitCode {
         checkpoints::tests,
         checkpoints::folders::tests,
         checkpoints::changes::tests,
-        #[cfg(target_os = "linux")]
-        checkpoints::cold::tests,
-        #[cfg(target_os = "linux")]
+        on_linux!(checkpoints::cold, "checkpoints/cold.rs", FileSpying),
         checkpoints::saves::tests,
+        on_linux!(checkpoints::syncs, "checkpoints/syncs.rs", FileSpying),
         checkpoints::sizes::tests,
         files::tests,
         buffers::tests,
@@ -83,14 +94,10 @@ fn main() -> std::process::ExitCode {
         device_order::tests,
         registered::tests,
         regions::tests,
-        #[cfg(target_os = "linux")]
-        processes::tests,
-        #[cfg(target_os = "linux")]
-        processes::exits::tests,
-        #[cfg(target_os = "linux")]
-        processes::stops::tests,
-        #[cfg(target_os = "linux")]
-        processes::system::tests,
+        on_linux!(processes, "processes/mod.rs", Ipc),
+        on_linux!(processes::exits, "processes/exits.rs", Ipc),
+        on_linux!(processes::stops, "processes/stops.rs", Ipc),
+        on_linux!(processes::system, "processes/system.rs", Ipc),
         reuse::tests,
         order::tests,
         order_costs::tests,
@@ -104,8 +111,7 @@ fn main() -> std::process::ExitCode {
         model::tests,
         staging::tests,
         soak::tests,
-        #[cfg(target_os = "linux")]
-        processes::kills::tests,
+        on_linux!(processes::kills, "processes/kills.rs", Ipc),
         faults::tests,
     ])
 }

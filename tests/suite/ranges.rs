@@ -172,7 +172,7 @@ tests!(
 
     #[needs(StandIn)]
     fn the_engine_serves_on_a_driver_that_cannot_load_the_kernel() {
-        let driver = harness::stand_in_path();
+        let driver = stand_in::path();
         quiet_child("without_libraries", &[("SUITE_DRIVER", driver.to_str().unwrap())]);
     }
 

@@ -204,7 +204,7 @@ tests!(
     }
 
     /// Never run on a GPU: were the check broken, the real driver could hang.
-    #[needs(StandIn)]
+    #[needs(StandIn, Proc)]
     fn a_read_only_private_file_mapping_never_reaches_the_driver() {
         static CONSTANT: [u8; 8192] = [1; 8192];
         // SAFETY: nothing changes the file, and both are refused.

@@ -18,14 +18,22 @@ fn numa_policy(address: usize) -> String {
 tests!(
     #[needs(Driver)]
     fn a_program_that_pins_little_holds_little() {
-        let most = if cfg!(target_os = "linux") { 900_000 } else { 30_000 };
         for (source, most) in
-            [(Source::AllocHost, 30_000), (Source::Expandable, most), (Source::Auto, most)]
+            [(Source::AllocHost, 30_000), (Source::Expandable, 900_000), (Source::Auto, 900_000)]
         {
             let pool = build(source, 8 * GIB).unwrap();
             let _few = [most, 100, 4096, 40_000].map(|len| filled(&pool, 1, len));
             assert!(pool.stats().reserved <= 2 * MIB, "{source:?}: {}", pool.stats());
         }
+    }
+
+    #[needs(StandIn, Windows)]
+    fn past_half_of_the_memory_an_error_says_that_windows_pins_no_more() {
+        let quarter = Pool::new(&context()).unwrap().stats().limit;
+        let pool = build(Source::AllocHost, 4 * quarter).unwrap();
+        let error = refused!(pool.lease::<u8>(3 * quarter), Error::OutOfMemory { .. });
+        assert_says(&error, &["pinning host memory", "Windows", "half"]);
+        assert_all(&filled(&pool, 1, MIB), 1);
     }
 
     /// vLLM, for one, reaches pinned memory from its kernels through this call.
@@ -73,7 +81,7 @@ tests!(
         }
     }
 
-    #[needs(UnixDriver)]
+    #[needs(Driver, Fork)]
     fn auto_serves_its_whole_limit_to_the_gpu_and_to_a_forked_child() {
         const LIMIT: usize = 601 * MIB + 4096;
         let (pool, stream) = (build(Source::Auto, LIMIT).unwrap(), context().new_stream().unwrap());

@@ -66,7 +66,7 @@ tests!(
         }
     }
 
-    #[needs(Driver)]
+    #[needs(Driver, Proc)]
     fn kept_downloads_into_another_librarys_memory_add_few_mappings() {
         assume_cores(4);
         let ((pool, stream), data) = (setup(64 * MIB), random(1, 4 * MIB));
@@ -122,7 +122,7 @@ tests!(
         download(&pool, &stream, &data);
     }
 
-    #[needs(StandIn)]
+    #[needs(StandIn, Proc)]
     fn workers_start_once_and_then_sleep_with_no_lease() {
         assert_eq!(workers().len(), 0);
         let (pool, stream) = setup(64 * MIB);
@@ -177,7 +177,7 @@ tests!(
         }
     }
 
-    #[needs(StandIn)]
+    #[needs(StandIn, Fork, Proc)]
     fn a_forked_child_gets_workers_of_its_own() {
         let (data, cores) = (random(1, LEN), thread::available_parallelism().unwrap().get());
         let packs = || {

@@ -41,7 +41,14 @@ fn membarrier(command: Command) -> bool {
     unsafe { libc::syscall(libc::SYS_membarrier, command as libc::c_int, 0, 0) == 0 }
 }
 
-#[cfg(not(target_os = "linux"))]
+/// Wine has the call too, but there it may do nothing.
+#[cfg(windows)]
+fn membarrier(command: Command) -> bool {
+    super::windows::flush_write_buffers();
+    matches!(command, Command::Run) || !super::windows::is_wine()
+}
+
+#[cfg(not(any(target_os = "linux", windows)))]
 fn membarrier(_: Command) -> bool {
     false
 }

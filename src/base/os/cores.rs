@@ -19,7 +19,7 @@ thread_local!(static KNOWN: Cell<Option<Cores>> = const { Cell::new(None) });
 /// take the routes of a large one.
 #[cfg(feature = "__audit")]
 pub fn assume_cores(count: usize) {
-    KNOWN.set(Some(Cores { count, ..Cores::of_this_thread() }));
+    KNOWN.set(Some(Cores::of_this_thread().with_count(count)));
 }
 
 impl Cores {
@@ -31,11 +31,16 @@ impl Cores {
             #[cfg(all(target_os = "linux", not(miri)))]
             mask: sched_getaffinity(None).ok(),
         };
-        let known = KNOWN.get().filter(|&known| known == Cores { count: known.count, ..now });
+        let known = KNOWN.get().filter(|&known| known == now.with_count(known.count));
         let count = || thread::available_parallelism().map_or(1, NonZero::get);
-        let cores = known.unwrap_or_else(|| Cores { count: count(), ..now });
+        let cores = known.unwrap_or_else(|| now.with_count(count()));
         KNOWN.set(Some(cores));
         cores
+    }
+
+    fn with_count(mut self, count: usize) -> Cores {
+        self.count = count;
+        self
     }
 
     pub(super) fn keep_this_thread_to(self) {

@@ -1,6 +1,11 @@
 //! Getting a new file onto the disk, and giving it a name only then.
 
-use std::{fs::File, io, ops::Range, path::Path};
+use std::{
+    fs::{self, File, TryLockError},
+    io,
+    ops::Range,
+    path::Path,
+};
 
 /// A file in `folder` that has no name, and so vanishes with the process unless [`link`] gives it one.
 /// It fails if the system or the file system cannot do that.
@@ -35,6 +40,65 @@ pub(crate) fn exchange(_first: &Path, _second: &Path) -> io::Result<()> {
     }
     #[cfg(not(target_os = "linux"))]
     Err(io::ErrorKind::Unsupported.into())
+}
+
+/// Renames `new` over `path`.
+#[cfg(unix)]
+pub(crate) fn replace<T>(new: &Path, path: &Path, _make_way: T) -> io::Result<()> {
+    fs::rename(new, path)
+}
+
+/// Renames `new` over `path`, in one step where Windows allows that.
+///
+/// NTFS does so even for an open file, but not for a read-only one, nor always for a mapped one. Such a
+/// file can still be moved aside, which `make_way` does. One that its user has not shared for deletion
+/// cannot, so this waits for the likes of a virus scanner to let go.
+#[cfg(windows)]
+pub(crate) fn replace(
+    new: &Path,
+    path: &Path,
+    make_way: impl Fn() -> io::Result<tempfile::NamedTempFile<()>>,
+) -> io::Result<()> {
+    use std::time::{Duration, Instant};
+
+    use windows_sys::Win32::Foundation::{ERROR_ACCESS_DENIED, ERROR_SHARING_VIOLATION};
+    const IN_USE: [i32; 2] = [ERROR_ACCESS_DENIED as i32, ERROR_SHARING_VIOLATION as i32];
+    const PATIENCE: Duration = Duration::from_secs(2);
+    let start = Instant::now();
+    loop {
+        let refusal = match fs::rename(new, path) {
+            Err(error) if error.raw_os_error().is_some_and(|code| IN_USE.contains(&code)) => error,
+            result => return result,
+        };
+        if path.is_file()
+            && let Ok(mut old) = make_way()
+        {
+            if fs::rename(new, path).is_ok() {
+                return Ok(());
+            }
+            old.disable_cleanup(true);
+            fs::rename(old.path(), path)?;
+        }
+        if start.elapsed() > PATIENCE {
+            let advice = "Windows replaces no file that a program holds open; close it, or save under another name";
+            return Err(io::Error::new(refusal.kind(), format!("{refusal}; {advice}")));
+        }
+        std::thread::sleep(Duration::from_millis(20));
+    }
+}
+
+/// Takes a lock that [`File::try_lock_shared`] sees, and that keeps nobody from reading the file.
+pub(crate) fn try_lock(file: &File) -> Result<(), TryLockError> {
+    #[cfg(unix)]
+    return file.try_lock();
+    #[cfg(windows)]
+    super::windows::lock_past_end(file).map_err(|error| {
+        let is_held = windows_sys::Win32::Foundation::ERROR_LOCK_VIOLATION as i32;
+        match error.raw_os_error() == Some(is_held) {
+            true => TryLockError::WouldBlock,
+            false => TryLockError::Error(error),
+        }
+    })
 }
 
 /// Whether anyone has this file open for writing. It is false where that cannot be told.
@@ -81,10 +145,22 @@ pub(crate) fn start_write_back(_file: &File, _bytes: Range<u64>) {
 /// Waits until the names in a folder are on the disk, wherever that can be asked for.
 pub(crate) fn sync_folder(folder: &Path) -> io::Result<()> {
     use io::ErrorKind::{InvalidInput, PermissionDenied, Unsupported};
-    // Windows opens no folder in this way, and Unix none that may only be written. Some network file
-    // systems have no sync for folders.
-    File::open(folder).and_then(|folder| folder.sync_all()).or_else(|error| match error.kind() {
+    #[cfg(unix)]
+    let folder = File::open(folder);
+    #[cfg(windows)]
+    let folder = {
+        use windows_sys::Win32::Storage::FileSystem::FILE_FLAG_BACKUP_SEMANTICS as FOR_A_FOLDER;
+        std::os::windows::fs::OpenOptionsExt::custom_flags(
+            File::options().write(true),
+            FOR_A_FOLDER,
+        )
+        .open(folder)
+    };
+    // Unix opens no folder that may only be written. Some network file systems have no sync for folders,
+    // and Windows has many codes for that. There, the file's own sync has stored its name.
+    folder.and_then(|folder| folder.sync_all()).or_else(|error| match error.kind() {
         PermissionDenied | InvalidInput | Unsupported => Ok(()),
+        _ if cfg!(windows) => Ok(()),
         _ => Err(error),
     })
 }

@@ -1,5 +1,7 @@
 //! Positioned and unbuffered reads and writes.
 
+#[cfg(windows)]
+use std::os::windows::{fs::FileExt, io::AsRawHandle};
 use std::{
     fs::{File, OpenOptions},
     io,
@@ -66,12 +68,15 @@ pub(crate) fn leaves_descriptors_to_spare(_file: &File) -> bool {
     true
 }
 
-/// One read at `offset`, which several threads may make on one file at once.
+/// One read at `offset`, which several threads may make on one file at once. The file's position stays.
 pub(crate) fn read_at(file: &File, buffer: &mut [u8], offset: u64) -> io::Result<usize> {
     #[cfg(unix)]
     return std::os::unix::fs::FileExt::read_at(file, buffer, offset);
+    // Reads of one handle take turns, and move its position. Its owner may have forbidden a second.
     #[cfg(windows)]
-    return std::os::windows::fs::FileExt::seek_read(file, buffer, offset);
+    return super::windows::reopen_to_read(file)
+        .and_then(|own| own.seek_read(buffer, offset))
+        .or_else(|_| keeping_position(file, || file.seek_read(buffer, offset)));
 }
 
 /// One write at `offset`.
@@ -79,7 +84,21 @@ pub(crate) fn write_at(file: &File, bytes: &[u8], offset: u64) -> io::Result<usi
     #[cfg(unix)]
     return std::os::unix::fs::FileExt::write_at(file, bytes, offset);
     #[cfg(windows)]
-    return std::os::windows::fs::FileExt::seek_write(file, bytes, offset);
+    return keeping_position(file, || file.seek_write(bytes, offset));
+}
+
+/// A second handle would not do for writes, since a virus scanner reads the file whenever one closes.
+#[cfg(windows)]
+fn keeping_position(
+    mut file: &File,
+    call: impl FnOnce() -> io::Result<usize>,
+) -> io::Result<usize> {
+    use std::io::{Seek, SeekFrom};
+    // Another thread may be using the same handle. Few handles share each of these.
+    static TURNS: [parking_lot::Mutex<()>; 61] = [const { parking_lot::Mutex::new(()) }; _];
+    let _turn = TURNS[file.as_raw_handle().addr() % TURNS.len()].lock();
+    let (position, result) = (file.stream_position()?, call());
+    file.seek(SeekFrom::Start(position)).and(result)
 }
 
 /// As [`write_at`], through the page cache even if the file is direct, so that any length works.
@@ -100,11 +119,14 @@ pub(crate) fn write_buffered_at(file: &File, bytes: &[u8], offset: u64) -> io::R
 }
 
 /// Whether every write goes to the end of the file, whatever offset it names.
-pub(crate) fn appends(_file: &File) -> io::Result<bool> {
+pub(crate) fn appends(file: &File) -> io::Result<bool> {
     #[cfg(unix)]
-    return Ok(control(_file, libc::F_GETFL, 0)? & libc::O_APPEND != 0);
-    #[cfg(not(unix))]
-    return Ok(false);
+    return Ok(control(file, libc::F_GETFL, 0)? & libc::O_APPEND != 0);
+    #[cfg(windows)]
+    {
+        use windows_sys::Win32::Storage::FileSystem::{FILE_APPEND_DATA, FILE_WRITE_DATA};
+        Ok(super::windows::access(file)? & (FILE_APPEND_DATA | FILE_WRITE_DATA) == FILE_APPEND_DATA)
+    }
 }
 
 /// Reads or sets the flags of an open file.

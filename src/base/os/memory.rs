@@ -19,6 +19,8 @@ pub(crate) fn usable() -> Result<usize> {
     static USABLE: LazyLock<Option<u64>> = LazyLock::new(|| {
         let (system, groups) = survey()?;
         let limits = groups.iter().map(|group| group.total_memory);
+        #[cfg(windows)]
+        let limits = limits.chain(super::windows::job_limit());
         limits.chain([system.total_memory()]).filter(|&bytes| bytes > 0).min()
     });
     let unknown = || Error::config("limit", "the machine's memory is unknown; give it in bytes");
@@ -33,6 +35,8 @@ pub fn available_memory(shared: usize) -> Option<usize> {
     let (system, groups) = survey()?;
     let left =
         groups.iter().map(|group| group.total_memory.saturating_sub(group.rss + shared as u64));
+    #[cfg(windows)]
+    let left = left.chain(super::windows::commit_left());
     left.chain([system.available_memory()]).min().map(|bytes| bytes as usize)
 }
 
@@ -71,8 +75,8 @@ impl Mapping {
     }
 
     #[cfg(not(target_os = "linux"))]
-    pub(crate) fn shared(_: usize) -> io::Result<Mapping> {
-        Err(io::ErrorKind::Unsupported.into())
+    pub(crate) fn shared(len: usize) -> io::Result<Mapping> {
+        Mapping::new(len, HUGE_PAGE)
     }
 
     /// The whole of a [`memory_file`]. It starts on a huge page, which the kernel would not arrange by itself.

@@ -23,3 +23,5 @@ pub(crate) mod threads;
 #[cfg(feature = "safetensors")]
 pub(crate) mod uninherited;
 pub(crate) mod wake;
+#[cfg(windows)]
+mod windows;

@@ -1,7 +1,9 @@
 //! Telling from a file's metadata whether its bytes have changed.
 
 use std::{
-    fs::Metadata,
+    fs::File,
+    io,
+    path::Path,
     time::{Duration, SystemTime, UNIX_EPOCH},
 };
 
@@ -13,7 +15,7 @@ const CLOCK_STEP: Duration = Duration::from_millis(20);
 pub(crate) struct Stamp {
     pub(crate) len: u64,
     modified: Option<SystemTime>,
-    /// The device and the inode.
+    /// The device, and the file's number on it.
     identity: [u64; 2],
     /// When the bytes or the metadata last changed. No program can set this back, as it can `modified`.
     changed: Option<SystemTime>,
@@ -22,19 +24,57 @@ pub(crate) struct Stamp {
 }
 
 impl Stamp {
-    pub(crate) fn of(file: &Metadata) -> Stamp {
-        let modified = file.modified().ok();
-        #[cfg(unix)]
-        let (identity, changed, attributes) = {
-            use std::os::unix::fs::MetadataExt;
-            let since = Duration::new(file.ctime().max(0) as u64, file.ctime_nsec() as u32);
-            let attributes =
-                [file.nlink(), file.mode().into(), file.uid().into(), file.gid().into()];
-            ([file.dev(), file.ino()], UNIX_EPOCH.checked_add(since), attributes)
+    #[cfg(unix)]
+    pub(crate) fn of(file: &File) -> io::Result<Stamp> {
+        file.metadata().map(Stamp::from_metadata)
+    }
+
+    #[cfg(unix)]
+    pub(crate) fn at(path: &Path, follows_link: bool) -> io::Result<Stamp> {
+        if follows_link { path.metadata() } else { path.symlink_metadata() }
+            .map(Stamp::from_metadata)
+    }
+
+    #[cfg(unix)]
+    fn from_metadata(file: std::fs::Metadata) -> Stamp {
+        use std::os::unix::fs::MetadataExt;
+        let since = Duration::new(file.ctime().max(0) as u64, file.ctime_nsec() as u32);
+        Stamp {
+            len: file.len(),
+            modified: file.modified().ok(),
+            identity: [file.dev(), file.ino()],
+            changed: UNIX_EPOCH.checked_add(since),
+            attributes: [file.nlink(), file.mode().into(), file.uid().into(), file.gid().into()],
+        }
+    }
+
+    #[cfg(windows)]
+    pub(crate) fn of(file: &File) -> io::Result<Stamp> {
+        /// Windows counts steps of 100 ns from 1601.
+        const STEPS_TO_1970: i64 = 116_444_736_000_000_000;
+        let time = |steps: i64| {
+            let steps = u64::try_from(steps.checked_sub(STEPS_TO_1970)?).ok()?;
+            UNIX_EPOCH.checked_add(Duration::from_nanos(steps) * 100)
         };
-        #[cfg(not(unix))]
-        let (identity, changed, attributes) = ([0; 2], modified, [0; 4]);
-        Stamp { len: file.len(), modified, identity, changed, attributes }
+        let (facts, times) = (super::windows::facts(file)?, super::windows::times(file)?);
+        Ok(Stamp {
+            len: u64::from(facts.nFileSizeHigh) << 32 | u64::from(facts.nFileSizeLow),
+            modified: time(times.LastWriteTime),
+            identity: super::windows::identity(&facts),
+            // FAT keeps no such time.
+            changed: time(times.ChangeTime).or(time(times.LastWriteTime)),
+            attributes: [facts.nNumberOfLinks.into(), times.FileAttributes.into(), 0, 0],
+        })
+    }
+
+    /// A handle that asks for no access is given whoever else has the file, and hinders nobody.
+    #[cfg(windows)]
+    pub(crate) fn at(path: &Path, follows_link: bool) -> io::Result<Stamp> {
+        use std::os::windows::fs::OpenOptionsExt;
+
+        use windows_sys::Win32::Storage::FileSystem::FILE_FLAG_OPEN_REPARSE_POINT;
+        let flags = if follows_link { 0 } else { FILE_FLAG_OPEN_REPARSE_POINT };
+        Stamp::of(&File::options().access_mode(0).custom_flags(flags).open(path)?)
     }
 
     /// How much longer a write could get the same time as the last one, and so go unnoticed. It is

@@ -24,6 +24,10 @@ const NAMES: &[&str] = if cfg!(windows) {
     &["libcuda.so", "libcuda.so.1"]
 };
 
+#[cfg(all(test, any(target_os = "linux", windows)))]
+#[path = "../../../tests/sim-cuda/path.rs"]
+mod stand_in;
+
 struct Driver {
     library: Library,
     table: Table,
@@ -55,10 +59,9 @@ fn load() -> Result<&'static Driver, String> {
         return Ok(driver);
     }
     // Unit tests use the stand-in, even where there is a GPU. Once loaded, it has the driver's name.
-    #[cfg(all(test, target_os = "linux"))]
+    #[cfg(all(test, any(target_os = "linux", windows)))]
     // SAFETY: the stand-in has no initialisers.
-    let _stand_in =
-        unsafe { Library::new(std::env::current_exe().unwrap().with_file_name("libsim_cuda.so")) };
+    let _stand_in = unsafe { Library::new(stand_in::path()) };
     // SAFETY: loading NVIDIA's library runs only its own initialisers, as it does for cudarc.
     let open = |name: &&str| unsafe { Library::new(*name).ok() };
     let library = (NAMES.iter().find_map(already_loaded).or_else(|| NAMES.iter().find_map(open)))

@@ -26,13 +26,11 @@ struct Auto {
 
 pub(super) fn open(context: &Arc<CudaContext>, node: Option<u32>) -> Box<dyn Chunks> {
     let allocated = Allocated::pinned(context);
-    match Mapped::shared(context, node) {
-        // Other libraries expect kernels to see pinned memory at the host's own addresses.
-        Ok(shared) if Source::Shared.is_mapped(context) => {
-            Box::new(Auto { shared, allocated, is_refused: false.into() })
-        }
-        _ => Box::new(allocated),
+    // Other libraries expect kernels to see pinned memory at the host's own addresses.
+    if !Source::Shared.is_mapped(context) {
+        return Box::new(allocated);
     }
+    Box::new(Auto { shared: Mapped::shared(context, node), allocated, is_refused: false.into() })
 }
 
 impl Chunks for Auto {

@@ -90,13 +90,10 @@ impl Mapped {
         Mapped { pinner, map, small_request: SMALL_REQUEST, mappings: Mutex::default() }
     }
 
-    pub(super) fn shared(context: &Arc<CudaContext>, node: Option<u32>) -> Result<Mapped> {
-        if !cfg!(target_os = "linux") {
-            return Err(Error::unsupported("Source::Shared needs Linux; use Source::AllocHost"));
-        }
+    pub(super) fn shared(context: &Arc<CudaContext>, node: Option<u32>) -> Mapped {
         let pinner = Pinner::of_shared_memory(context, node);
         // This stands in for other libraries' allocators, which hold little in a small program.
-        Ok(Mapped { pinner, map: Mapping::shared, small_request: MIB, mappings: Mutex::default() })
+        Mapped { pinner, map: Mapping::shared, small_request: MIB, mappings: Mutex::default() }
     }
 
     pub(super) fn has(&self, chunk_start: usize) -> bool {

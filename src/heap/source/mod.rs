@@ -26,7 +26,11 @@ use crate::cuda::driver;
 use crate::heap::carve::Layout;
 
 /// What the error says when the host has no more memory to pin.
-const PINNING: &str = "pinning host memory";
+/// Past its cap, the driver for Windows says only that it is out of memory, which reads as the GPU's.
+const PINNING: &str = match cfg!(windows) {
+    true => "pinning host memory, of which Windows allows about half,",
+    false => "pinning host memory",
+};
 
 /// The first chunks of a large pool: 13 ms to pin, and room for hundreds of typical leases.
 pub(crate) const MAX_FIRST_STEP: usize = 32 * MIB;
@@ -61,8 +65,8 @@ pub enum Source {
     /// concurrent managed access.
     Managed,
     /// Shared memory, touched on several threads and then registered with the driver. A forked child can
-    /// still read it, and the fork copies none of it. It needs Linux, and before 6.1 it pins several
-    /// times more slowly than `HugePages`.
+    /// still read it, and the fork copies none of it. Before Linux 6.1 it pins several times more slowly
+    /// than `HugePages`. Windows has no fork, so there both are ordinary memory.
     Shared,
     /// `Shared`, and `AllocHost` for each chunk that cannot be had that way. So it pins quickly where it
     /// can, and works wherever `AllocHost` does. A forked child can read all of it.
@@ -118,7 +122,7 @@ impl Source {
         let node = || node_for(context, numa_node);
         Ok(match self {
             Source::HugePages => Box::new(mapped::Mapped::huge_pages(context, node())),
-            Source::Shared => Box::new(mapped::Mapped::shared(context, node())?),
+            Source::Shared => Box::new(mapped::Mapped::shared(context, node())),
             Source::Expandable => Box::new(expandable::Expandable::new(context, limit, node())?),
             Source::Auto => auto::open(context, node()),
             _ if numa_node.is_some() => {

@@ -1,7 +1,7 @@
 //! Reading one file's header, and saying what is wrong with a file that has none.
 
 use std::{
-    collections::{BTreeMap, HashMap},
+    collections::HashMap,
     fmt,
     fs::File,
     io::{self, Read, Seek},
@@ -24,7 +24,8 @@ pub(super) const METADATA_KEY: &str = "__metadata__";
 
 #[derive(Default)]
 pub(super) struct Header {
-    pub(super) tensors: BTreeMap<String, Entry>,
+    /// In order of name. Freeing the nodes of a tree would make Wine's heap take quadratic time.
+    pub(super) tensors: Vec<(String, Entry)>,
     pub(super) metadata: Option<Metadata>,
     /// The offset in the file from which `data_offsets` count.
     pub(super) start: u64,
@@ -143,9 +144,10 @@ impl<'de> Visitor<'de> for Header {
         while let Some(name) = entries.next_key::<String>()? {
             match &*name {
                 METADATA_KEY => self.metadata = entries.next_value()?,
-                _ => _ = self.tensors.insert(name, entries.next_value()?),
+                _ => self.tensors.push((name, entries.next_value()?)),
             }
         }
+        json::sort_and_keep_later(&mut self.tensors);
         Ok(self)
     }
 }

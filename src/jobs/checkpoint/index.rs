@@ -2,7 +2,7 @@
 
 use std::{
     collections::HashMap,
-    io, mem,
+    io,
     path::{Path, PathBuf},
 };
 
@@ -71,9 +71,7 @@ impl Index {
             paths.push(shard);
         }
         homes.iter_mut().for_each(|(_, home)| *home = positions[*home]);
-        // Of two entries for one tensor the later counts, as it does in Python.
-        homes.sort_by(|(first, _), (second, _)| first.cmp(second));
-        homes.dedup_by(|later, kept| (later.0 == kept.0).then(|| mem::swap(later, kept)).is_some());
+        json::sort_and_keep_later(&mut homes);
         Ok(Index { path: path.into(), files: Files { paths, homes }, absent })
     }
 

@@ -3,6 +3,7 @@
 use std::{
     fmt,
     io::{self, Read},
+    mem,
     path::Path,
 };
 
@@ -45,6 +46,12 @@ pub(super) fn for_each_pair<'de, D: Deserializer<'de>>(
     take: impl FnMut(String, String) -> Result<(), String>,
 ) -> Result<(), D::Error> {
     object.deserialize_any(Pairs(take))
+}
+
+/// Sorts an object's entries by key. Of two with one key the later counts, as it does in Python.
+pub(super) fn sort_and_keep_later<K: Ord, V>(entries: &mut Vec<(K, V)>) {
+    entries.sort_by(|(first, _), (second, _)| first.cmp(second));
+    entries.dedup_by(|later, kept| (later.0 == kept.0).then(|| mem::swap(later, kept)).is_some());
 }
 
 struct Pairs<F>(F);

@@ -66,14 +66,14 @@ impl Occupant {
     /// If the file has only just been written, this waits until the file system's clock has moved on,
     /// which is 20 ms on most. A further write could otherwise leave no trace.
     pub fn of(path: impl AsRef<Path>) -> Occupant {
-        let stamp = path.as_ref().symlink_metadata().ok().map(|file| Stamp::of(&file));
+        let stamp = Stamp::at(path.as_ref(), false).ok();
         thread::sleep(stamp.as_ref().map_or(Duration::ZERO, Stamp::time_until_distinct));
         Occupant(stamp)
     }
 
     /// Whether `path` has another file now, or this one with other bytes.
     fn is_superseded_at(&self, path: &Path) -> bool {
-        let now = path.symlink_metadata().map(|file| Stamp::of(&file));
+        let now = Stamp::at(path, false);
         now.is_ok_and(|now| !self.0.as_ref().is_some_and(|then| then.is_same_file(&now)))
     }
 
@@ -185,9 +185,13 @@ impl Replacement {
         self.file.sync_all()?;
         let is_placed = match self.hidden.take() {
             Some(name) => self.rename(name, earlier)?,
-            // The first sync stored a file with no links, which a repair of the disk would free.
-            None => self.link(earlier)? && self.file.sync_all().map(|()| true)?,
+            None => self.link(earlier)?,
         };
+        // The first sync may have stored a file with no links, which a repair of the disk would free. And
+        // Windows keeps a name with its file.
+        if is_placed {
+            self.file.sync_all()?;
+        }
         durable::sync_folder(folder_of(&self.path)).map(|()| is_placed)
     }
 
@@ -195,7 +199,7 @@ impl Replacement {
         match durable::link(&self.file, &self.path) {
             // A link cannot replace a file. Only a rename can.
             Err(error) if error.kind() == io::ErrorKind::AlreadyExists => {
-                _ = self.file.try_lock();
+                _ = durable::try_lock(&self.file);
                 let name = with_hidden_name(folder_of(&self.path), |name| {
                     durable::link(&self.file, name)
                 })?;
@@ -205,7 +209,7 @@ impl Replacement {
         }
     }
 
-    fn rename(&self, name: TempPath, earlier: Option<&Occupant>) -> io::Result<bool> {
+    fn rename(&self, mut name: TempPath, earlier: Option<&Occupant>) -> io::Result<bool> {
         let is_placed = match earlier {
             Some(earlier) if earlier.is_superseded_at(&self.path) => false,
             // A writer may open the old file just after that look. Swapping allows a second look.
@@ -213,7 +217,13 @@ impl Replacement {
                 !earlier.is_about_to_be_superseded_at(&name)
                     || durable::exchange(&name, &self.path).map(|()| false)?
             }
-            _ => name.persist(&self.path).map(|()| true)?,
+            _ => {
+                let make_way =
+                    || with_hidden_name(folder_of(&self.path), |to| fs::rename(&self.path, to));
+                durable::replace(&name, &self.path, make_way)?;
+                name.disable_cleanup(true);
+                true
+            }
         };
         _ = self.file.unlock();
         Ok(is_placed)
@@ -236,7 +246,7 @@ fn with_hidden_name<T>(
 fn create_locked(name: &Path) -> io::Result<Uninherited> {
     let file = Uninherited::new(|| File::create_new(name))?;
     // Until it is locked, another save can take it for abandoned. That one then removes it.
-    match matches!(file.try_lock(), Err(TryLockError::WouldBlock)) || !name.try_exists()? {
+    match matches!(durable::try_lock(&file), Err(TryLockError::WouldBlock)) || !name.try_exists()? {
         true => Err(io::ErrorKind::AlreadyExists.into()),
         false => Ok(file),
     }

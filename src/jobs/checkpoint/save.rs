@@ -31,6 +31,9 @@ use crate::pools::host::{Lease, Pool};
 /// A save that is killed leaves nothing behind, if the file system has Linux's `O_TMPFILE`. Otherwise
 /// it leaves a hidden file, which a later save to that folder removes.
 ///
+/// Where Windows refuses to replace a file that is in use, the older one is moved aside first, so `path` is
+/// missing for an instant. If a program has opened it in a way that forbids that too, the save fails.
+///
 /// # Errors
 ///
 /// [`Error::Invalid`] for a name that is used twice, or a tensor whose data is not as long as its

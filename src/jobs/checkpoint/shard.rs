@@ -38,7 +38,7 @@ impl Shard {
     pub(super) fn open(path: &Path, position: usize, is_direct: bool) -> Result<(Shard, Header)> {
         let open = || {
             let (file, absolute) = (open_regular(path)?, path::absolute(path)?);
-            let stamp = Stamp::of(&file.metadata()?);
+            let stamp = Stamp::of(&file)?;
             thread::sleep(stamp.time_until_distinct());
             let header = header::read(&file, stamp.len)?;
             let mut shard = Shard { path: path.into(), absolute, stamp, is_direct, kept: None };
@@ -80,12 +80,12 @@ impl Shard {
     }
 
     fn compare(&self, file: &File) -> io::Result<()> {
-        let now = Stamp::of(&file.metadata()?);
+        let now = Stamp::of(file)?;
         if self.stamp.has_same_bytes(&now, || self.has_moved()) { Ok(()) } else { Err(changed()) }
     }
 
     fn has_moved(&self) -> bool {
-        !self.absolute.metadata().is_ok_and(|there| self.stamp.is_same_file(&Stamp::of(&there)))
+        !Stamp::at(&self.absolute, true).is_ok_and(|there| self.stamp.is_same_file(&there))
     }
 }
 

@@ -15,7 +15,7 @@ mod kernel;
 mod lease;
 mod lease_fences;
 mod pool;
-#[cfg(all(test, target_os = "linux"))]
+#[cfg(all(test, any(target_os = "linux", windows)))]
 mod tests;
 mod tier;
 mod uses;

@@ -5,7 +5,8 @@
 //! error and to [`sim_control`](control::sim_control), which can also count, fail or block any
 //! call. It has two devices, and knows the pool's kernels and those of the examples.
 //!
-//! Any program can use it: put it on `LD_LIBRARY_PATH` under the name `libcuda.so`.
+//! Any program can use it: put it on `LD_LIBRARY_PATH` under the name `libcuda.so`, or on Windows
+//! on `PATH` as `nvcuda.dll`. There it pins only half of the machine's memory, as the real one does.
 //! `SIM_CUDA_INIT=34` or `100` makes it act as the toolkit's stub, or as a driver with no device.
 
 #![allow(non_snake_case)]

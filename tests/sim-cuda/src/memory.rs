@@ -77,6 +77,22 @@ fn map(len: usize) -> Result<MmapMut> {
     Ok(map)
 }
 
+#[cfg(not(windows))]
+fn most_pinned() -> usize {
+    16 << 30
+}
+
+/// The driver for Windows pins half of the machine's memory.
+#[cfg(windows)]
+fn most_pinned() -> usize {
+    use windows_sys::Win32::System::SystemInformation::{GlobalMemoryStatusEx, MEMORYSTATUSEX};
+    let dwLength = size_of::<MEMORYSTATUSEX>() as u32;
+    let mut status = MEMORYSTATUSEX { dwLength, ..Default::default() };
+    // SAFETY: `status` has its own length, and outlives the call.
+    unsafe { GlobalMemoryStatusEx(&mut status) };
+    status.ullTotalPhys as usize / 2
+}
+
 impl Kind {
     fn side(self) -> usize {
         usize::from(matches!(self, Kind::Device { .. } | Kind::Managed))
@@ -103,10 +119,9 @@ impl Memory {
     }
 
     fn check_cap(&self, side: usize, len: usize) -> Result {
-        ensure(
-            self.bytes[side].saturating_add(len) <= self.cap[side].unwrap_or(16 << 30),
-            OUT_OF_MEMORY,
-        )
+        let cap =
+            self.cap[side].unwrap_or_else(|| if side == 0 { most_pinned() } else { 16 << 30 });
+        ensure(self.bytes[side].saturating_add(len) <= cap, OUT_OF_MEMORY)
     }
 
     fn add(

@@ -28,8 +28,8 @@ fn overwrite_and_restore_the_time(path: &Path, bytes: &[u8]) {
 }
 
 fn rename_over(path: &Path, bytes: &[u8]) {
-    fs::write(path.with_extension("new"), bytes).unwrap();
-    fs::rename(path.with_extension("new"), path).unwrap();
+    let mut new = Replacement::new(path).unwrap();
+    new.write(bytes).and_then(|()| new.commit()).unwrap();
 }
 
 fn open(path: &Path, is_direct: bool) -> Result<Checkpoint> {
@@ -55,7 +55,7 @@ fn load_with(change: impl Fn(&Path), is_direct: bool, is_during: bool) -> Result
 const WAYS: [(bool, bool); 4] = [(false, false), (false, true), (true, false), (true, true)];
 
 tests!(
-    #[needs(UnixDriver)]
+    #[needs(Driver)]
     fn a_file_that_is_overwritten_after_open_is_an_error() {
         let [old, new] = versions().map(|version| file_with(&version));
         assert_eq!(old.len(), new.len());
@@ -67,7 +67,7 @@ tests!(
         }
     }
 
-    #[needs(UnixDriver)]
+    #[needs(Driver)]
     fn a_file_that_is_replaced_moved_or_removed_after_open_gives_the_version_that_was_opened() {
         let [old, new] = versions();
         let changes: [&dyn Fn(&Path); 4] = [
@@ -83,7 +83,7 @@ tests!(
         }
     }
 
-    #[needs(UnixDriver)]
+    #[needs(Driver, Links)]
     fn a_file_that_is_replaced_during_open_is_never_a_mixture() {
         let ((pool, stream), folder, versions) = (setup(MIB), new_folder(), versions());
         let (device, at) = (device_pool(stream.context(), GIB), |name| folder.path().join(name));
@@ -91,9 +91,8 @@ tests!(
             fs::write(at(name), file_with(version)).unwrap();
         }
         // A link is what is replaced, so the files keep their times and every load must succeed.
-        let point_at = |_name| {
-            #[cfg(unix)]
-            std::os::unix::fs::symlink(_name, at("next")).unwrap();
+        let point_at = |name| {
+            symlink(name, at("next")).unwrap();
             fs::rename(at("next"), at("latest")).unwrap();
         };
         point_at("first");
@@ -114,7 +113,7 @@ tests!(
         }
     }
 
-    #[needs(UnixDriver)]
+    #[needs(Driver, FileLimits)]
     fn more_shards_than_descriptors_load() {
         quiet_child("with_1024_descriptors", &[]);
     }

@@ -19,7 +19,7 @@ fn large() -> Model {
 }
 
 tests!(
-    #[needs(Driver)]
+    #[needs(Driver, FileSpying)]
     fn a_cold_load_is_right_and_leaves_the_file_cached() {
         let ((pool, stream), model, folder) = (setup(64 * MIB), large(), new_folder());
         let file = cold_file(folder.path(), &model);

@@ -180,13 +180,12 @@ tests!(
         assert_refused(&folder, &["config.json", "outside"]);
     }
 
-    #[needs(Linux)]
+    #[needs(Links)]
     fn a_link_to_a_blob_that_was_never_downloaded_is_a_missing_file() {
         let listed = format!("{INDEX}={}", SHARDS.join(","));
         for (entries, link) in [([&*listed, SHARDS[0]], SHARDS[1]), ([FP16, ADAPTER], SINGLE)] {
             let folder = folder_of(&entries);
-            #[cfg(unix)]
-            std::os::unix::fs::symlink("../blobs/none", folder.path().join(link)).unwrap();
+            symlink("../blobs/none", folder.path().join(link)).unwrap();
             assert_refused(folder, &[link]);
         }
     }

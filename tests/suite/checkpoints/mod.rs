@@ -4,9 +4,10 @@ pub mod changes;
 #[cfg(target_os = "linux")]
 pub mod cold;
 pub mod folders;
-#[cfg(target_os = "linux")]
 pub mod saves;
 pub mod sizes;
+#[cfg(target_os = "linux")]
+pub mod syncs;
 
 use std::{
     collections::{BTreeMap, HashMap},
@@ -134,13 +135,11 @@ tests!(
         assert!(load(&Checkpoint::open(&folder).unwrap()) == model);
     }
 
-    #[needs(UnixDriver)]
+    #[needs(Driver, Links)]
     fn a_folder_of_links_loads_as_in_hugging_faces_cache() {
         let (blobs, snapshot) = (sharded(&model()), tempfile::tempdir().unwrap());
-        #[cfg(unix)]
         for entry in fs::read_dir(&blobs).unwrap().map(Result::unwrap) {
-            std::os::unix::fs::symlink(entry.path(), snapshot.path().join(entry.file_name()))
-                .unwrap();
+            symlink(entry.path(), snapshot.path().join(entry.file_name())).unwrap();
         }
         assert!(load(&Checkpoint::open(&snapshot).unwrap()) == model());
     }

@@ -1,46 +1,11 @@
-//! What a save leaves on the disk when it ends, fails or is killed.
+//! What a save leaves on the disk.
 
-use std::{
-    cell::RefCell,
-    fs::File,
-    os::unix::{
-        fs::{MetadataExt, PermissionsExt, symlink},
-        process::ExitStatusExt,
-    },
-    path::PathBuf,
-    rc::Rc,
-    time::SystemTime,
-};
+use std::fs::File;
 
 use super::*;
 
-/// It is given what is about to be synced, and returns an error number to fail with, if any.
-type SyncHook = Box<dyn FnMut(fs::Metadata) -> Option<i32>>;
-
-thread_local!(static SYNC_HOOK: RefCell<Option<SyncHook>> = const { RefCell::new(None) });
-
-/// Takes the place of the C library's, so that a test can stop a save at each sync.
-// SAFETY: it has the signature of the function that it replaces, and with no hook does the same.
-#[unsafe(no_mangle)]
-extern "C" fn fsync(file: libc::c_int) -> libc::c_int {
-    if let Some(mut hook) = SYNC_HOOK.take() {
-        let failure = hook(fs::metadata(format!("/proc/self/fd/{file}")).unwrap());
-        SYNC_HOOK.set(Some(hook));
-        if let Some(number) = failure {
-            // SAFETY: this is the calling thread's own `errno`.
-            unsafe { *libc::__errno_location() = number };
-            return -1;
-        }
-    }
-    // SAFETY: the call takes only a descriptor.
-    unsafe { libc::syscall(libc::SYS_fsync, file) as libc::c_int }
-}
-
-fn on_sync(hook: impl FnMut(fs::Metadata) -> Option<i32> + 'static) {
-    SYNC_HOOK.set(Some(Box::new(hook)));
-}
-
 /// Makes this thread's file systems seem to lack `O_TMPFILE`, as NFS does.
+#[cfg(target_os = "linux")]
 fn forbid_unnamed_files() {
     use libc::*;
     let step = |code: u32, k: u32, jf| sock_filter { code: code as u16, jt: 0, jf, k };
@@ -61,19 +26,17 @@ fn forbid_unnamed_files() {
     }
 }
 
-fn has_unnamed_files(folder: &Path) -> bool {
-    use std::os::unix::fs::OpenOptionsExt;
-    File::options().write(true).custom_flags(libc::O_TMPFILE).open(folder).is_ok()
-}
-
 /// Runs `test` in a new folder as the file system is, and again as if it had no `O_TMPFILE`.
-fn either_way(test: impl Fn(&Path)) {
+pub(super) fn either_way(test: impl Fn(&Path)) {
     test(new_folder().path());
-    forbid_unnamed_files();
-    test(new_folder().path());
+    #[cfg(target_os = "linux")]
+    if Needs::Seccomp.if_unmet(true).is_none() {
+        forbid_unnamed_files();
+        test(new_folder().path());
+    }
 }
 
-fn save_new(path: &Path, metadata: &HashMap<String, String>) -> Result<()> {
+pub(super) fn save_new(path: &Path, metadata: &HashMap<String, String>) -> Result<()> {
     let ((pool, stream), (dtype, shape, bytes)) = (setup(MIB), new_model().remove("w").unwrap());
     let tensor = Tensor { dtype, shape, data: on_device(&stream, &bytes) };
     save(path, [("w", &tensor)], Some(metadata), &pool, &stream)
@@ -83,109 +46,105 @@ fn new_model() -> Model {
     one_tensor("w", 1)
 }
 
-fn is_new(path: &Path) -> bool {
+pub(super) fn is_new(path: &Path) -> bool {
     fs::read(path).is_ok_and(|bytes| bytes == file_with(&new_model()))
 }
 
-fn names(folder: &Path) -> Vec<String> {
+pub(super) fn names(folder: &Path) -> Vec<String> {
     let entries = fs::read_dir(folder).unwrap();
     let mut names = Vec::from_iter(entries.map(|e| e.unwrap().file_name().into_string().unwrap()));
     names.sort();
     names
 }
 
+fn protect(path: &Path) -> std::io::Result<()> {
+    let mut permissions = path.metadata()?.permissions();
+    permissions.set_readonly(true);
+    fs::set_permissions(path, permissions)
+}
+
 tests!(
     #[needs(Driver)]
-    fn the_file_is_synced_before_it_takes_its_place_and_the_folder_after() {
+    fn a_file_that_is_open_mapped_or_protected_is_replaced_and_its_users_keep_the_old_bytes() {
         either_way(|folder| {
-            for has_older in [false, true] {
-                let (path, syncs) = (folder.join("w"), Rc::new(RefCell::new(Vec::new())));
-                if has_older {
-                    fs::write(&path, "older").unwrap();
-                }
-                let (seen, watched) = (Rc::clone(&syncs), path.clone());
-                on_sync(move |synced| {
-                    seen.borrow_mut().push((synced, is_new(&watched)));
-                    None
-                });
-                save_new(&path, &format()).unwrap();
-                let (syncs, saved) = (syncs.take(), path.metadata().unwrap());
-                let [(first, was_in_place), .., (last, is_in_place)] = &syncs[..] else {
-                    panic!("there were {} syncs", syncs.len());
-                };
-                assert_eq!((first.ino(), first.len()), (saved.ino(), saved.len()));
-                assert_eq!(last.ino(), folder.metadata().unwrap().ino());
-                assert!(!was_in_place && *is_in_place);
-                assert_eq!(names(folder), ["w"]);
-            }
-        });
-    }
-
-    #[needs(Driver)]
-    fn a_failed_sync_is_an_error_and_leaves_a_whole_file() {
-        either_way(|folder| {
-            let path = folder.join("w");
-            fs::write(&path, "older").unwrap();
-            on_sync(|_| Some(libc::EIO));
-            refused!(save_new(&path, &format()), Error::Checkpoint { .. });
-            assert_eq!(fs::read(&path).unwrap(), b"older");
-            assert_eq!(names(folder), ["w"]);
-
-            on_sync(|synced| synced.is_dir().then_some(libc::EIO));
-            refused!(save_new(&path, &format()), Error::Checkpoint { .. });
-            assert!(is_new(&path));
-            // This is the answer of a file system that has no sync for folders.
-            on_sync(|synced| synced.is_dir().then_some(libc::EINVAL));
+            let (path, old) = (folder.join("w"), one_tensor("old", 2));
+            fs::write(&path, file_with(&old)).unwrap();
+            let checkpoint = Checkpoint::open(&path).unwrap();
             save_new(&path, &format()).unwrap();
+            assert!(is_new(&path) && load(&checkpoint) == old);
+
+            // SAFETY: nothing writes to that file.
+            let map = unsafe { memmap2::Mmap::map(&File::open(&path).unwrap()) }.unwrap();
+            save_new(&path, &HashMap::new()).unwrap();
+            assert!(!is_new(&path) && *map == file_with(&new_model()));
+            drop((checkpoint, map));
+
+            protect(&path).unwrap();
+            save_new(&path, &format()).unwrap();
+            assert!(is_new(&path) && path.metadata().unwrap().permissions().readonly());
+            assert_eq!(names(folder), ["w"]);
         });
     }
 
-    /// The child inherits this thread's filter.
+    /// That is how Python's `open` and virus scanners hold a file.
+    #[needs(Driver, Windows)]
+    fn a_file_that_is_not_shared_for_deletion_is_waited_for_and_then_left_whole() {
+        #[cfg(windows)]
+        {
+            use std::os::windows::fs::OpenOptionsExt;
+            let folder = new_folder();
+            let path = folder.path().join("w");
+            fs::write(&path, "older").unwrap();
+            let held = File::options().read(true).share_mode(3).open(&path).unwrap();
+            let error = refused!(save_new(&path, &format()), Error::Checkpoint { .. });
+            assert_says(&error, &["holds open"]);
+            assert_eq!(
+                (fs::read(&path).unwrap(), names(folder.path())),
+                (b"older".into(), vec!["w".into()])
+            );
+            let mut file = Replacement::new(&path).unwrap();
+            file.write(b"newer").unwrap();
+            thread::spawn(|| (thread::sleep(Duration::from_millis(200)), drop(held)));
+            file.commit().unwrap();
+            assert_eq!(fs::read(&path).unwrap(), b"newer");
+        }
+    }
+
     #[needs(Driver)]
-    fn a_killed_save_leaves_nothing_for_good() {
+    fn long_paths_in_any_script_are_saved_and_loaded() {
+        either_way(|folder| {
+            let deep = folder.join(format!("{}/", "модель 模型 🦀".repeat(4)).repeat(10));
+            fs::create_dir_all(&deep).unwrap();
+            let path = deep.join("modèle.safetensors");
+            (0..2).for_each(|_| save_new(&path, &format()).unwrap());
+            assert!(load(&Checkpoint::open(&deep).unwrap()) == new_model());
+            assert_eq!(names(&deep), ["modèle.safetensors"]);
+        });
+    }
+
+    #[needs(Nothing)]
+    fn a_save_removes_what_an_ended_process_left_and_not_what_is_being_written() {
         either_way(|folder| {
             fs::write(folder.join("w"), "older").unwrap();
-            for name in ["w", "other"] {
-                let path = folder.join(name);
-                let output = child("killed_while_saving", &[("FILE", path.to_str().unwrap())]);
-                assert_eq!(output.status.signal(), Some(libc::SIGKILL));
-                assert_eq!(names(folder).len(), if has_unnamed_files(folder) { 1 } else { 2 });
-            }
-            assert_eq!(fs::read(folder.join("w")).unwrap(), b"older");
-            save_new(&folder.join("later"), &format()).unwrap();
-            assert_eq!(names(folder), ["later", "w"]);
+            let mut busy = Replacement::new(folder.join("busy")).unwrap();
+            busy.write(b"busy").unwrap();
+            let path = folder.join("w");
+            let variables = [("SUITE_DRIVER", "none"), ("FILE", path.to_str().unwrap())];
+            quiet_child("exits_while_saving", &variables);
+            Replacement::new(&path).unwrap().commit().unwrap();
+            busy.commit().unwrap();
+            assert_eq!(names(folder), ["busy", "w"]);
         });
     }
 
     #[needs(Child)]
-    fn killed_while_saving() {
-        // SAFETY: the signal goes to this process alone.
-        on_sync(|_| Some(unsafe { libc::raise(libc::SIGKILL) }));
-        save_new(&PathBuf::from(std::env::var_os("FILE").unwrap()), &format()).unwrap();
+    fn exits_while_saving() {
+        let mut file = Replacement::new(std::env::var_os("FILE").unwrap()).unwrap();
+        file.write(b"half").unwrap();
+        std::process::exit(0);
     }
 
-    #[needs(Driver)]
-    fn a_save_removes_no_file_that_another_may_be_writing() {
-        either_way(|folder| {
-            let (path, elsewhere) = (folder.join("w"), ".pinpool-save-elsewhere-busy");
-            for (name, hours) in [(elsewhere, 0), (".pinpool-save-elsewhere-idle", 2), (".own", 2)]
-            {
-                let written = SystemTime::now() - Duration::from_secs(3600 * hours);
-                File::create(folder.join(name)).unwrap().set_modified(written).unwrap();
-            }
-            fs::write(&path, "older").unwrap();
-            let mut meanwhile = Some(path.clone());
-            on_sync(move |_| {
-                save_new(&meanwhile.take()?, &HashMap::new()).unwrap();
-                None
-            });
-            save_new(&path, &format()).unwrap();
-            assert!(is_new(&path));
-            assert_eq!(names(folder), [".own", elsewhere, "w"]);
-        });
-    }
-
-    #[needs(Linux)]
+    #[needs(Nothing)]
     fn a_late_commit_leaves_what_was_written_since_and_replaces_all_else() {
         type Meanwhile = fn(&Path) -> std::io::Result<()>;
         let cases: [(Meanwhile, &[u8]); 6] = [
@@ -199,14 +158,15 @@ tests!(
             ),
             (|_| Ok(()), b"ours"),
             (|path| fs::remove_file(path), b"ours"),
-            (|path| fs::set_permissions(path, fs::Permissions::from_mode(0o600)), b"ours"),
+            (protect, b"ours"),
             (|path| fs::hard_link(path, path.with_extension("best")), b"ours"),
         ];
         either_way(|folder| {
             for has_older in [false, true] {
                 for (meanwhile, expected) in cases {
                     let path = folder.join("w");
-                    _ = if has_older { fs::write(&path, "older") } else { fs::remove_file(&path) };
+                    _ = fs::remove_file(&path);
+                    has_older.then(|| fs::write(&path, "older").unwrap());
                     let (earlier, mut file) = (
                         pinpool::checkpoint::Occupant::of(&path),
                         Replacement::new(&path).unwrap(),
@@ -222,7 +182,7 @@ tests!(
         });
     }
 
-    #[needs(Linux)]
+    #[needs(Fork, Proc)]
     fn a_forked_child_does_not_keep_the_new_file_open() {
         either_way(|folder| {
             let has_it = || {
@@ -240,18 +200,18 @@ tests!(
         });
     }
 
-    #[needs(Driver)]
+    #[needs(Driver, Links)]
     fn a_link_is_replaced_and_the_blob_that_it_led_to_is_left_alone() {
         either_way(|folder| {
             let (blob, longest) = (folder.join("blob"), "w".repeat(255));
             fs::write(&blob, "shared").unwrap();
-            fs::set_permissions(&blob, fs::Permissions::from_mode(0o640)).unwrap();
+            protect(&blob).unwrap();
             for (name, target) in [(&*longest, "blob"), ("dangling", "none")] {
                 symlink(target, folder.join(name)).unwrap();
                 save_new(&folder.join(name), &format()).unwrap();
                 assert!(is_new(&folder.join(name)) && !folder.join(name).is_symlink());
             }
-            assert_eq!(folder.join(&longest).metadata().unwrap().mode() & 0o777, 0o640);
+            assert!(folder.join(&longest).metadata().unwrap().permissions().readonly());
             assert_eq!(fs::read(blob).unwrap(), b"shared");
             assert_eq!(names(folder), ["blob", "dangling", &longest]);
         });

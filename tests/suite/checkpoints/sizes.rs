@@ -26,7 +26,7 @@ fn assert_refused_in_256_mib(name: &str, bytes: impl AsRef<[u8]>, words: &str) {
 }
 
 tests!(
-    #[needs(Linux)]
+    #[needs(AddressLimit)]
     fn a_large_file_that_is_no_index_is_refused_in_little_memory() {
         let refuse = |text: String, words| assert_refused_in_256_mib("big.json", text, words);
         let records = "{\"a\":[0]},".repeat(4_700_000) + "0";
@@ -41,7 +41,7 @@ tests!(
         refuse(format!("{{\"weight_map\":{{{shards}}}}}"), "100000 shards");
     }
 
-    #[needs(Linux)]
+    #[needs(AddressLimit)]
     fn a_large_header_that_is_not_one_is_refused_in_little_memory() {
         let refuse =
             |text: String, words| assert_refused_in_256_mib("big", with_header(&text), words);
@@ -138,7 +138,7 @@ tests!(
         }
     }
 
-    #[needs(Linux)]
+    #[needs(SpecialFiles)]
     fn a_pipe_or_a_device_is_refused_wherever_it_stands() {
         #[cfg(target_os = "linux")]
         for is_pipe in [true, false] {
@@ -146,7 +146,7 @@ tests!(
                 _ = fs::remove_file(path);
                 match is_pipe {
                     true => rustix::fs::mkfifoat(rustix::fs::CWD, path, 0o600.into()).unwrap(),
-                    false => std::os::unix::fs::symlink("/dev/zero", path).unwrap(),
+                    false => symlink("/dev/zero", path).unwrap(),
                 }
             };
             for name in [INDEX, "model-00002-of-00003.safetensors", "model.safetensors"] {

@@ -40,7 +40,7 @@ tests!(
         send_and_leave(&std::env::var("ADDRESS").unwrap(), io::stdout(), || std::process::exit(0))
     }
 
-    #[needs(Linux)]
+    #[needs(Ipc)]
     fn tokens_stay_valid_after_exit() {
         let consumer = consumer(2 * MIB);
         let variables = [("ADDRESS", consumer.address()), ("SUITE_DRIVER", "none")];
@@ -73,7 +73,7 @@ tests!(
         })
     }
 
-    #[needs(Linux)]
+    #[needs(Ipc)]
     fn a_killed_producers_blocks_come_back_though_a_child_of_it_exited() {
         let consumer = consumer(2 * MIB);
         let variables = [("ADDRESS", consumer.address()), ("SUITE_DRIVER", "none")];

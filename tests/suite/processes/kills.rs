@@ -61,7 +61,7 @@ fn produce(address: &str, first_seed: u64, pipe: &io::PipeWriter) {
 }
 
 tests!(
-    #[needs(UnixDriver)]
+    #[needs(Driver, Ipc)]
     fn soak_of_a_thousand_kills_has_no_hang_wrong_byte_or_leak() {
         let (context, (letters, sender)) = (context(), io::pipe().unwrap());
         let consumer = Consumer::new(Pool::builder().limit(LIMIT), &context).unwrap();

@@ -37,7 +37,7 @@ fn memory_file() -> File {
 }
 
 tests!(
-    #[needs(UnixDriver)]
+    #[needs(Driver, Ipc)]
     fn a_forked_producers_blocks_reach_the_gpu_under_one_limit() {
         const SIZES: [usize; 8] = [1, 0, 4097, 3 * MIB, 100, 8 * MIB, 70_000, 5 * MIB + 1];
         let (context, (tokens, mut sender)) = (context(), io::pipe().unwrap());
@@ -74,7 +74,7 @@ tests!(
         io::stdout().write_all(&block.into_token().unwrap().to_bytes()).unwrap();
     }
 
-    #[needs(Linux)]
+    #[needs(Ipc)]
     fn a_token_outlives_a_spawned_producer_that_has_no_driver() {
         let consumer = consumer(MIB);
         let output =
@@ -85,7 +85,7 @@ tests!(
         );
     }
 
-    #[needs(UnixDriver)]
+    #[needs(Driver, Ipc)]
     fn a_producer_at_the_limit_waits_until_the_consumers_copy_has_ended() {
         let context = context();
         let (consumer, stream) = (
@@ -108,7 +108,7 @@ tests!(
         assert_all(&read(&stream, &on_gpu), 7);
     }
 
-    #[needs(UnixDriver)]
+    #[needs(Driver, Ipc)]
     fn the_pool_grows_for_a_producer_only_if_the_copies_in_flight_do_not_end_soon() {
         let context = context();
         let stream = context.new_stream().unwrap();
@@ -138,7 +138,7 @@ tests!(
         assert!((0..20).any(|_| !grows(true)));
     }
 
-    #[needs(Linux)]
+    #[needs(Ipc)]
     fn a_waiting_producer_gets_what_its_other_thread_gives_back() {
         let consumer = consumer(MIB);
         let mut producer = attach(consumer.address()).unwrap();
@@ -167,7 +167,7 @@ tests!(
         assert_eq!(*consumer.redeem::<u8>(token_of(&mut producer, &[5])).unwrap(), [5]);
     }
 
-    #[needs(Linux)]
+    #[needs(Ipc)]
     fn a_stale_repeated_or_damaged_token_is_an_error_and_harms_no_block() {
         let (other, consumer) = (consumer(MIB), consumer(MIB));
         let mut producer = attach(consumer.address()).unwrap();
@@ -198,7 +198,7 @@ tests!(
         assert!(*bytes == vec![2; MIB - 1]);
     }
 
-    #[needs(Linux)]
+    #[needs(Ipc)]
     fn a_killed_producer_loses_only_its_own_blocks_and_hangs_no_one() {
         let (consumer, (tokens, mut sender)) = (consumer(4 * MIB), io::pipe().unwrap());
         let mut victim = || {
@@ -230,7 +230,7 @@ tests!(
         assert_all(&consumer.redeem(kept).unwrap(), 9);
     }
 
-    #[needs(Linux)]
+    #[needs(Ipc)]
     fn a_killed_producer_is_noticed_while_a_forked_child_of_it_lives() {
         let (consumer, (tokens, mut sender)) = (consumer(2 * MIB), io::pipe().unwrap());
         let (mut release, mut releaser) = io::pipe().unwrap();
@@ -272,7 +272,7 @@ tests!(
         unsafe { libc::raise(libc::SIGKILL) };
     }
 
-    #[needs(Linux)]
+    #[needs(Ipc)]
     fn a_killed_consumer_fails_every_waiting_producer() {
         let output = child("child_consuming_until_killed", &[("SUITE_DRIVER", "none")]);
         assert_eq!(
@@ -281,7 +281,7 @@ tests!(
         );
     }
 
-    #[needs(Linux)]
+    #[needs(Ipc)]
     fn a_block_that_is_being_filled_outlasts_a_dropped_consumer_and_nothing_else_does() {
         let (before, consumer) = (open_descriptors(), consumer(2 * MIB));
         let (address, pool, file) =
@@ -306,7 +306,7 @@ tests!(
         eventually("the descriptors are closed", || open_descriptors() == before);
     }
 
-    #[needs(Linux)]
+    #[needs(Ipc)]
     fn a_forked_child_leaves_alone_what_it_inherited() {
         let consumer = consumer(MIB);
         let mut producer = attach(consumer.address()).unwrap();
@@ -326,7 +326,7 @@ tests!(
         }
     }
 
-    #[needs(Linux)]
+    #[needs(Ipc)]
     fn the_memory_is_sealed_and_follows_the_pool_as_it_grows_and_trims() {
         let (consumer, mut rng) = (consumer(16 * MIB), fastrand::Rng::with_seed(0));
         let (mut producer, file) = (attach(consumer.address()).unwrap(), memory_file());

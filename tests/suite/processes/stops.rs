@@ -19,7 +19,7 @@ struct Remote(Child, BufReader<ChildStdout>);
 
 impl Remote {
     fn start() -> (Remote, Producer) {
-        let mut command = Command::new(std::env::current_exe().unwrap());
+        let mut command = harness::this_program();
         command.envs([("SUITE_CHILD", "child_reporting_its_leases"), ("SUITE_DRIVER", "none")]);
         let mut child = command.stdin(Stdio::piped()).stdout(Stdio::piped()).spawn().unwrap();
         let output = BufReader::new(child.stdout.take().unwrap());
@@ -73,7 +73,7 @@ tests!(
         }
     }
 
-    #[needs(Linux)]
+    #[needs(Ipc)]
     fn a_lease_times_out_while_the_consumer_is_stopped_and_its_late_block_goes_back() {
         for timeout in [BRIEF, Duration::ZERO] {
             let (mut remote, mut producer) = Remote::start();
@@ -94,7 +94,7 @@ tests!(
         }
     }
 
-    #[needs(Linux)]
+    #[needs(Ipc)]
     fn a_request_that_was_given_up_takes_no_earlier_block_with_it() {
         let (mut remote, mut producer) = Remote::start();
         let _half = producer.lease::<u8>(MIB).unwrap();
@@ -106,7 +106,7 @@ tests!(
     }
 
     /// Each round fills the socket a little more, so one round's request is the last that fits.
-    #[needs(Linux)]
+    #[needs(Ipc)]
     fn a_full_socket_neither_holds_up_a_timeout_nor_leaks_a_block() {
         use rustix::net::*;
         let ((mut remote, mut producer), mut carved) = (Remote::start(), 0);

@@ -57,7 +57,7 @@ fn churn(consumer: &Consumer, limit: usize) {
 }
 
 tests!(
-    #[needs(MappingFlags)]
+    #[needs(Driver, MappingFlags)]
     fn shared_memory_and_huge_pages_are_left_out_of_core_dumps() {
         let consumer = consumer(MIB);
         assert_no_memory_file_is_dumped();
@@ -77,7 +77,7 @@ tests!(
         }
     }
 
-    #[needs(UnixDriver)]
+    #[needs(Driver, Ipc)]
     fn a_pool_works_if_its_limit_is_within_ulimit_f_and_else_names_it() {
         let context = context();
         for limit in [MIB, 15 * MIB] {
@@ -93,7 +93,7 @@ tests!(
         assert_says(&refused!(large, Error::OutOfMemory { .. }), &["ulimit -f"]);
     }
 
-    #[needs(UnixDriver)]
+    #[needs(Driver, Ipc)]
     fn where_holes_cannot_be_punched_memory_is_used_again_within_the_limit() {
         let context = context();
         forbid(libc::SYS_fallocate);
@@ -102,7 +102,7 @@ tests!(
         churn(&Consumer::new(Pool::builder().limit(24 * MIB), &context).unwrap(), 24 * MIB);
     }
 
-    #[needs(Linux)]
+    #[needs(Ipc)]
     fn in_a_short_file_a_producer_waits_for_the_lease_that_is_in_its_way() {
         let consumer = with_longest_file(24 * MIB, || consumer(24 * MIB));
         let (pool, mut producer) = (consumer.pool(), attach(consumer.address()).unwrap());

@@ -3,7 +3,6 @@
 use std::{
     env,
     ffi::{CString, c_char},
-    path::PathBuf,
     process::{Command, ExitCode, Output},
     sync::{
         OnceLock,
@@ -17,46 +16,21 @@ use std::{
 use libloading::Library;
 use libtest_mimic::{Arguments, Trial};
 
-/// What a test needs in order to run.
-#[derive(Clone, Copy, PartialEq)]
-pub enum Needs {
-    Nothing,
-    /// Either driver.
-    Driver,
-    /// Injected faults, counted calls, or a second device.
-    StandIn,
-    /// A library that the stand-in lacks.
-    Gpu,
-    /// Either driver, and `fork`.
-    UnixDriver,
-    Linux,
-    /// Linux, and the right to become another user.
-    Root,
-    /// Either driver, and a kernel that puts shared memory on huge pages when asked.
-    Collapse,
-    /// A kernel that remembers how a process ended once it has been reaped.
-    ExitStatus,
-    /// Either driver, and a kernel that lists each mapping's flags.
-    MappingFlags,
-    /// A build with AddressSanitizer.
-    Asan,
-    /// It is no test, but a whole process that a test starts with [`child`].
-    Child,
-}
+use super::Needs;
 
 pub struct Test {
     pub name: String,
-    pub needs: Needs,
+    pub needs: Vec<Needs>,
     pub body: Box<dyn FnOnce() + Send>,
 }
 
 /// Defines test functions, each with what it needs, and `tests()` to list them.
 macro_rules! tests {
-    ($($(#[doc = $doc:literal])* #[needs($needs:ident)] fn $name:ident() $body:block)*) => {
+    ($($(#[doc = $doc:literal])* #[needs($needs:ident $(, $more:ident)*)] fn $name:ident() $body:block)*) => {
         $($(#[doc = $doc])* fn $name() $body)*
 
         pub fn tests() -> Vec<Test> {
-            vec![$(Test::new(module_path!(), stringify!($name), Needs::$needs, $name)),*]
+            vec![$(Test::new(module_path!(), stringify!($name), Needs::$needs, $name)$(.and(Needs::$more))*),*]
         }
     };
 }
@@ -69,8 +43,21 @@ impl Test {
         body: impl FnOnce() + Send + 'static,
     ) -> Test {
         let name = format!("{}::{name}", module.trim_start_matches("suite::"));
-        Test { name, needs, body: Box::new(body) }
+        Test { name, needs: vec![needs], body: Box::new(body) }
     }
+
+    pub fn and(mut self, needs: Needs) -> Test {
+        self.needs.push(needs);
+        self
+    }
+}
+
+/// The tests of a module that does not compile on this system, so that they show as skipped.
+#[cfg(not(target_os = "linux"))]
+pub fn absent(module: &str, source: &str, needs: Needs) -> Vec<Test> {
+    let tests = source.split("#[needs(").skip(1).filter(|rest| !rest.starts_with("Child"));
+    let names = tests.map(|rest| rest.split_once("fn ").unwrap().1.split_once('(').unwrap().0);
+    Vec::from_iter(names.map(|name| Test::new(module, name, needs, || unreachable!())))
 }
 
 static STAND_IN: OnceLock<Library> = OnceLock::new();
@@ -98,14 +85,18 @@ pub fn allow_leaks() {
     LEAKS_ALLOWED.store(true, SeqCst);
 }
 
-pub fn stand_in_path() -> PathBuf {
-    env::current_exe().unwrap().with_file_name("libsim_cuda.so")
+/// `SUITE_EMULATOR` names the program that runs this one, if the system cannot.
+pub fn this_program() -> Command {
+    let mut words =
+        env::var_os("SUITE_EMULATOR").into_iter().chain([env::current_exe().unwrap().into()]);
+    let mut command = Command::new(words.next().unwrap());
+    command.args(words);
+    command
 }
 
 /// Runs a `Child` in a new process. `SUITE_DRIVER` is a library's path, or `none`.
 pub fn child(name: &str, variables: &[(&str, &str)]) -> Output {
-    let mut command = Command::new(env::current_exe().unwrap());
-    command.env("SUITE_CHILD", name).envs(variables.iter().copied()).output().unwrap()
+    this_program().env("SUITE_CHILD", name).envs(variables.iter().copied()).output().unwrap()
 }
 
 /// As [`child`], for one that must succeed and print nothing on standard error.
@@ -114,27 +105,6 @@ pub fn quiet_child(name: &str, variables: &[(&str, &str)]) {
     let output = child(name, variables);
     assert_eq!(String::from_utf8_lossy(&output.stderr), "");
     assert!(output.status.success(), "{}", output.status);
-}
-
-fn is_root() -> bool {
-    let status = std::fs::read_to_string("/proc/self/status").unwrap_or_default();
-    status.lines().any(|line| line.starts_with("Uid:\t0\t0"))
-}
-
-fn is_linux_from(version: [u32; 2]) -> bool {
-    let release = std::fs::read_to_string("/proc/sys/kernel/osrelease").unwrap_or_default();
-    release.split(['.', '-']).map_while(|part| part.parse::<u32>().ok()).ge(version)
-}
-
-fn can_collapse() -> bool {
-    let policy = std::fs::read_to_string("/sys/kernel/mm/transparent_hugepage/shmem_enabled");
-    is_linux_from([6, 1]) && policy.is_ok_and(|policy| !policy.contains("[deny]"))
-}
-
-/// Linux leaves its `[vvar]` page out of dumps, so some mapping always has the flag.
-fn lists_mapping_flags() -> bool {
-    let maps = std::fs::read_to_string("/proc/self/smaps").unwrap_or_default();
-    maps.lines().any(|line| line.starts_with("VmFlags:") && line.contains(" dd"))
 }
 
 fn has_gpu() -> bool {
@@ -159,8 +129,8 @@ fn load_driver() -> bool {
         Ok(choice) if choice == "none" => return false,
         Ok(path) => path.into(),
         Err(_) if has_gpu() => return true,
-        Err(_) if !cfg!(target_os = "linux") => return false,
-        Err(_) => stand_in_path(),
+        Err(_) if cfg!(target_os = "macos") => return false,
+        Err(_) => super::stand_in::path(),
     };
     // SAFETY: the stand-in has no initialisers.
     STAND_IN.get_or_init(|| unsafe { Library::new(&path) }.expect("the stand-in loads"));
@@ -207,7 +177,7 @@ fn supervise(test: Test) -> Result<(), libtest_mimic::Failed> {
 
 /// Runs a test in a process of its own, which has its own stand-in, so that several can run at once.
 fn isolate(name: &str) -> Result<(), libtest_mimic::Failed> {
-    let output = Command::new(env::current_exe()?).env("SUITE_TEST", name).output()?;
+    let output = this_program().env("SUITE_TEST", name).output()?;
     if output.status.success() {
         return Ok(());
     }
@@ -241,23 +211,11 @@ pub fn run(modules: &[fn() -> Vec<Test>]) -> ExitCode {
         supervise(tests.find(|test| test.name == name).unwrap()).unwrap();
         return ExitCode::SUCCESS;
     }
-    let trials = tests.filter(|test| test.needs != Needs::Child).map(|test| {
-        let (runs, kind) = match test.needs {
-            Needs::Driver => (has_driver, ""),
-            Needs::StandIn => (on_stand_in(), "stand-in only"),
-            Needs::Gpu => (has_driver && !on_stand_in(), "GPU only"),
-            Needs::UnixDriver => (has_driver && cfg!(unix), ""),
-            Needs::Linux => (cfg!(target_os = "linux"), ""),
-            Needs::Root => (is_root(), "root only"),
-            Needs::Collapse => (has_driver && can_collapse(), "Linux 6.1 only"),
-            Needs::ExitStatus => (is_linux_from([6, 15]), "Linux 6.15 only"),
-            Needs::MappingFlags => (has_driver && lists_mapping_flags(), "Linux only"),
-            Needs::Asan => (cfg!(asan), "ASan only"),
-            Needs::Nothing | Needs::Child => (true, ""),
-        };
+    let trials = tests.filter(|test| test.needs != [Needs::Child]).map(|test| {
+        let lacking = test.needs.iter().find_map(|needs| needs.if_unmet(has_driver));
         let name = test.name.clone();
         let run = || if on_stand_in() { isolate(&test.name) } else { supervise(test) };
-        Trial::test(name, run).with_ignored_flag(!runs).with_kind(kind)
+        Trial::test(name, run).with_ignored_flag(lacking.is_some()).with_kind(lacking.unwrap_or(""))
     });
     let mut arguments = Arguments::from_args();
     if !on_stand_in() {

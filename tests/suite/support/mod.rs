@@ -6,15 +6,23 @@ pub mod figures;
 mod gate;
 #[path = "../../../examples/common/kernel.rs"]
 pub mod kernel;
+mod needs;
 mod seccomp;
+#[path = "../../sim-cuda/path.rs"]
+pub mod stand_in;
 mod tasks;
 
+#[cfg(unix)]
+pub use std::os::unix::fs::symlink;
+#[cfg(windows)]
+pub use std::os::windows::fs::symlink_file as symlink;
 use std::{io, sync::Mutex, time::Instant};
 pub use std::{sync::Arc, thread, time::Duration};
 
 pub use figures::assert_matches_walk;
 pub use gate::Gate;
-pub use harness::{Needs, Test, allow_leaks, child, on_stand_in, quiet_child, sim};
+pub use harness::{Test, allow_leaks, child, on_stand_in, quiet_child, sim};
+pub use needs::Needs;
 pub use pinpool::{
     cudarc::driver::{
         CudaContext, CudaFunction, CudaSlice, CudaStream, DevicePtr, DevicePtrMut, LaunchConfig,
