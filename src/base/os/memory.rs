@@ -12,6 +12,7 @@ use crate::base::{
     sizes::MIB,
 };
 
+/// The size of a huge page where ordinary ones are 4 KiB. It is a whole number of ordinary pages everywhere.
 pub(crate) const HUGE_PAGE: usize = 2 * MIB;
 
 /// The memory that this process may use: the machine's, or its container's if that is less.
@@ -99,7 +100,11 @@ impl Mapping {
         {
             return Err(io::Error::last_os_error());
         }
-        let _ = room.map.advise(memmap2::Advice::HugePage);
+        // Touching one byte makes the whole of a huge page, and a larger one would reach past the chunk.
+        let _ = room.map.advise(match has_larger_huge_pages() {
+            true => memmap2::Advice::NoHugePage,
+            false => memmap2::Advice::HugePage,
+        });
         let _ = room.map.advise(memmap2::Advice::DontDump);
         Ok(room)
     }
@@ -154,11 +159,20 @@ pub(crate) fn punch_hole(file: &File, range: Range<usize>) -> io::Result<()> {
     Ok(fallocate(file, hole, range.start as u64, range.len() as u64)?)
 }
 
-/// The size of the system's ordinary pages.
-#[cfg(target_os = "linux")]
+/// The size of the system's ordinary pages, which on Arm can be 4, 16 or 64 KiB.
 pub(crate) fn page_size() -> usize {
-    // SAFETY: the call has no preconditions, and Linux always knows this value.
-    unsafe { libc::sysconf(libc::_SC_PAGESIZE) as usize }
+    #[cfg(unix)]
+    // SAFETY: the call has no preconditions, and every system knows this value.
+    return unsafe { libc::sysconf(libc::_SC_PAGESIZE) as usize };
+    #[cfg(windows)]
+    return 4 * crate::base::sizes::KIB;
+}
+
+/// Whether the system's huge pages are larger than [`HUGE_PAGE`]. One takes the place of a page of 8-byte
+/// entries in the page table, so it is 32 MiB where pages are 16 KiB, and 512 MiB where they are 64 KiB.
+#[cfg(target_os = "linux")]
+pub(super) fn has_larger_huge_pages() -> bool {
+    page_size() / 8 * page_size() > HUGE_PAGE
 }
 
 /// Takes the page faults of `range` in one call, which is faster than one at a time. It is only a hint,
@@ -170,7 +184,7 @@ pub(crate) fn populate(_range: Range<usize>, _for_writing: bool) -> bool {
     {
         let advice =
             if _for_writing { libc::MADV_POPULATE_WRITE } else { libc::MADV_POPULATE_READ };
-        let start = _range.start & !(4 * crate::base::sizes::KIB - 1);
+        let start = _range.start & !(page_size() - 1);
         // SAFETY: this advice changes no byte and no mapping, and a bad range is only an error.
         unsafe { libc::madvise(start as *mut _, _range.end - start, advice) == 0 }
     }
@@ -195,7 +209,7 @@ pub(crate) fn prefer_huge_pages(_range: Range<usize>) {
 /// they are asked this way. It is only a hint, which kernels before 6.1 ignore.
 pub(crate) fn collapse(_range: Range<usize>) {
     #[cfg(target_os = "linux")]
-    {
+    if !has_larger_huge_pages() {
         // The libc crate has this number only for glibc.
         const MADV_COLLAPSE: i32 = 25;
         // The kernel skips a huge page of which no part has been touched.
@@ -228,4 +242,19 @@ pub(crate) fn is_private_file_mapping(range: &Range<usize>) -> bool {
         Some(overlaps && !mode.contains('w') && mode.ends_with('p') && inode != "0")
     };
     String::from_utf8_lossy(&maps).lines().any(|line| matches(line) == Some(true))
+}
+
+#[cfg(all(test, target_os = "linux", not(miri)))]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_range_is_populated_wherever_in_a_page_it_starts() {
+        let mapping = Mapping::new(page_size(), page_size()).unwrap();
+        let page = mapping.addr..mapping.addr + page_size();
+        let is_known_to_kernel = populate(page.clone(), true);
+        for start in page.clone().step_by(1000) {
+            assert_eq!(populate(start..page.end, true), is_known_to_kernel, "from {start:#x}");
+        }
+    }
 }

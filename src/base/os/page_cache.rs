@@ -18,6 +18,10 @@ impl PageCache {
         {
             // Linux tells what is cached only to those who may write the file. For others, this does most of it.
             _ = rustix::fs::fadvise(_file, 0, None, rustix::fs::Advice::Sequential);
+            // A fault reads two huge pages, which can be 1 GiB however short the range is.
+            if super::memory::has_larger_huge_pages() {
+                return None;
+            }
             let map = memmap2::MmapOptions::new().map_raw_read_only(_file).ok()?;
             map.advise(memmap2::Advice::HugePage).ok().map(|()| PageCache(map))
         }

@@ -28,5 +28,6 @@ pub(crate) use pieces::Pieces;
 pub(crate) use place::Place;
 pub(crate) use policy::{SMALL_REQUEST, least_step};
 
-/// The unit of runs, and the alignment that `O_DIRECT` needs.
+/// The unit of runs, and the alignment that `O_DIRECT` needs. The system's own pages can be larger, so
+/// calls that take whole pages go by `memory::page_size`.
 pub(crate) const PAGE: usize = 4096;

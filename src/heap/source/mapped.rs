@@ -16,7 +16,7 @@ use crate::base::{
     sizes::MIB,
 };
 use crate::cuda::driver::{self, RestoreContextOnDrop};
-use crate::heap::carve::{Layout, PAGE, SMALL_REQUEST, least_step};
+use crate::heap::carve::{Layout, SMALL_REQUEST, least_step};
 
 /// Pinned for every context, and visible to kernels, as `cuMemAllocHost` memory is.
 const PORTABLE_AND_MAPPED: u32 = 1 | 2;
@@ -55,8 +55,9 @@ impl Pinner {
                 memory::collapse(part.clone());
             }
             if !memory::populate(part.clone(), true) && is_new {
+                let pages = part.step_by(memory::page_size());
                 // SAFETY: each byte is in the chunk, which is zeroed, and which nothing else uses yet.
-                part.step_by(PAGE).for_each(|page| unsafe { memory::fill(page..page + 1, 0) });
+                pages.for_each(|page| unsafe { memory::fill(page..page + 1, 0) });
             }
         });
         // SAFETY: the caller keeps the chunk mapped until it has been unregistered.

@@ -26,7 +26,7 @@ impl Builder {
     /// or a buffer that a network library has registered. The pool owns `region`, and drops it once the
     /// last lease and copy have ended.
     ///
-    /// The pool's one chunk is the region's whole pages, up to the [limit](Self::limit) if one is set.
+    /// The pool's one chunk is the region's whole pages of 4 KiB, up to the [limit](Self::limit) if one is set.
     /// It never grows, and trimming does nothing, so the source, the reserve, the NUMA node and the idle
     /// time play no part. A new lease holds what the region held, unless [`scrub`](Self::scrub) is on.
     ///
