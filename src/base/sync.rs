@@ -6,6 +6,17 @@ pub(crate) use real::*;
 #[cfg(pinpool_loom)]
 pub(crate) use model::*;
 
+/// Wraps a test of `strong_count` that finds the other owners gone. If so, all that they did comes before
+/// what the caller does next. The count is read with `Relaxed`, which by itself orders nothing on Arm.
+#[inline]
+pub(crate) fn acquire_if(are_gone: bool) -> bool {
+    if are_gone {
+        // This pairs with the `Release` in the drop of an `Arc`.
+        fence(std::sync::atomic::Ordering::Acquire);
+    }
+    are_gone
+}
+
 #[cfg(not(pinpool_loom))]
 mod real {
     pub(crate) use std::{

@@ -10,6 +10,7 @@ use cudarc::driver::{CudaContext, CudaStream};
 use parking_lot::Mutex;
 
 use super::{Reads, Submission};
+use crate::base::sync::acquire_if;
 use crate::cuda::driver::{Event, Fault, RestoreContextOnDrop, StreamId};
 
 /// Ticks once after each record call.
@@ -85,7 +86,8 @@ impl Events {
 
     /// An event that others still hold is left to them, since recording it again would move their mark.
     pub(crate) fn give(&self, events: impl IntoIterator<Item = Arc<Event>>) {
-        self.0.lock().extend(events.into_iter().filter(|event| Arc::strong_count(event) == 1));
+        let is_unshared = |event: &Arc<Event>| acquire_if(Arc::strong_count(event) == 1);
+        self.0.lock().extend(events.into_iter().filter(is_unshared));
     }
 
     pub(crate) fn clear(&self) {

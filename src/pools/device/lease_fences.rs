@@ -144,7 +144,8 @@ impl LeaseFences {
         let is_closed = |each: &Use| {
             let destroyed = each.handle.is_some_and(|(h, _)| holders[&h].1 != each.fence.stream);
             let guarded = each.guarded_at > self.unshared_at && each.guards.any() && !destroyed;
-            // A kernel argument has a reference of its own.
+            // A kernel argument has a reference of its own. It takes the lease's lock between recording
+            // and dropping that, so the count needs no ordering.
             !guarded && Arc::strong_count(&each.fence) == 1
         };
         self.uses.iter().map(is_closed).collect()

@@ -10,6 +10,7 @@ use cudarc::driver::{CudaContext, DeviceSlice, sys::CUstream};
 use crate::base::{
     error::{Error, Result},
     os::children::Moment,
+    sync::acquire_if,
 };
 use crate::cuda::{driver::StreamRef, order::Submission, same_context};
 use crate::pools::{device::DeviceLease, host::SharedLease};
@@ -77,7 +78,7 @@ impl Entry {
     }
 
     pub(super) fn add_graph(&mut self, capture: u64, alive: Weak<()>) {
-        self.users.retain(|user| user.strong_count() > 0);
+        self.users.retain(is_alive);
         self.users.push(alive);
         self.last_capture = Some(capture);
     }
@@ -104,8 +105,12 @@ impl Entry {
     }
 
     pub(super) fn is_still_used(&self) -> bool {
-        !self.deferred.is_empty() || self.users.iter().any(|user| user.strong_count() > 0)
+        !self.deferred.is_empty() || self.users.iter().any(is_alive)
     }
+}
+
+fn is_alive(user: &Weak<()>) -> bool {
+    !acquire_if(user.strong_count() == 0)
 }
 
 impl Drop for Entry {
