@@ -12,6 +12,9 @@ mod base;
 mod cuda;
 mod heap;
 mod jobs;
+#[cfg(pinpool_loom)]
+#[doc(hidden)]
+pub mod model;
 mod pools;
 mod unwind;
 

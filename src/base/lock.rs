@@ -5,15 +5,14 @@
 //! unlocks it. A thread that finds it taken spins, then yields, then naps between tries.
 
 use std::{
-    sync::atomic::{
-        AtomicBool,
-        Ordering::{Acquire, Relaxed, Release},
-    },
+    sync::atomic::Ordering::{Acquire, Relaxed, Release},
     time::Duration,
 };
 
 use crossbeam::utils::Backoff;
 use parking_lot::lock_api::{self, RawMutex};
+
+use crate::base::sync::ConstAtomicBool;
 
 pub(crate) type Lock<T> = lock_api::Mutex<Taken, T>;
 pub(crate) type LockGuard<'a, T> = lock_api::MutexGuard<'a, Taken, T>;
@@ -21,11 +20,11 @@ pub(crate) type LockGuard<'a, T> = lock_api::MutexGuard<'a, Taken, T>;
 /// A holder that takes this long has been preempted, and may need the waiter's core.
 const NAP: Duration = Duration::from_micros(20);
 
-pub(crate) struct Taken(AtomicBool);
+pub(crate) struct Taken(ConstAtomicBool);
 
 // SAFETY: only one swap can find the flag clear, and `Acquire` pairs with the `Release` that cleared it.
 unsafe impl RawMutex for Taken {
-    const INIT: Taken = Taken(AtomicBool::new(false));
+    const INIT: Taken = Taken(ConstAtomicBool::new(false));
     type Guard = ();
 
     #[inline(always)]

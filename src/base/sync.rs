@@ -20,7 +20,7 @@ pub(crate) fn acquire_if(are_gone: bool) -> bool {
 #[cfg(not(pinpool_loom))]
 mod real {
     pub(crate) use std::{
-        sync::atomic::{AtomicBool, AtomicU8, fence},
+        sync::atomic::{AtomicBool, AtomicBool as ConstAtomicBool, AtomicU8, AtomicUsize, fence},
         thread::yield_now,
     };
 
@@ -54,28 +54,51 @@ mod real {
 
 #[cfg(pinpool_loom)]
 mod model {
-    use std::time::Duration;
+    use std::{ops::Deref, sync::OnceLock, time::Duration};
 
     pub(crate) use loom::{
         cell::UnsafeCell,
         sync::{
             Condvar, MutexGuard, MutexGuard as LockGuard,
-            atomic::{AtomicBool, AtomicU8, fence},
+            atomic::{AtomicBool, AtomicU8, AtomicUsize, fence},
         },
         thread::yield_now,
         thread_local as per_thread,
     };
 
+    /// Loom's own cannot be made in a constant. This makes it at the first use, which must come before
+    /// other threads share it.
+    pub(crate) struct ConstAtomicBool(bool, OnceLock<AtomicBool>);
+
+    impl ConstAtomicBool {
+        pub(crate) const fn new(value: bool) -> Self {
+            ConstAtomicBool(value, OnceLock::new())
+        }
+    }
+
+    impl Deref for ConstAtomicBool {
+        type Target = AtomicBool;
+
+        fn deref(&self) -> &AtomicBool {
+            self.1.get_or_init(|| AtomicBool::new(self.0))
+        }
+    }
+
     /// An asymmetric pair of fences orders memory exactly as two full fences do.
     pub(crate) mod barrier {
-        use std::sync::atomic::Ordering::SeqCst;
+        use std::{cell::Cell, sync::atomic::Ordering::SeqCst};
+
+        // Loom runs all the threads of a model on one of the system's.
+        thread_local!(pub(crate) static IS_ASYMMETRIC: Cell<bool> = const { Cell::new(true) });
 
         pub(crate) fn is_asymmetric() -> bool {
-            true
+            IS_ASYMMETRIC.get()
         }
 
         pub(crate) fn light() {
-            super::fence(SeqCst);
+            if is_asymmetric() {
+                super::fence(SeqCst);
+            }
         }
 
         pub(crate) fn heavy() {

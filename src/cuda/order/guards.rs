@@ -10,14 +10,13 @@ use std::{
     ptr,
     sync::{
         Arc,
-        atomic::{
-            AtomicUsize,
-            Ordering::{Acquire, Relaxed, Release},
-        },
+        atomic::Ordering::{Acquire, Relaxed, Release},
     },
 };
 
 use cudarc::driver::CudaEvent;
+
+use crate::base::sync::AtomicUsize;
 
 thread_local! {
     /// The address of the event in this thread's latest guard, and that event's count.
@@ -46,6 +45,11 @@ pub(super) fn for_the_pool<R>(ask: impl FnOnce() -> R) -> R {
 pub(crate) struct Guards(Arc<AtomicUsize>);
 
 impl Guards {
+    #[cfg(pinpool_loom)]
+    pub(crate) fn counting(guards: usize) -> Guards {
+        Guards(Arc::new(guards.into()))
+    }
+
     /// Whether the guard being made is for a caller that records its event, whatever cudarc does.
     pub(crate) fn are_for_the_pool() -> bool {
         ASKING.get()
