@@ -20,8 +20,8 @@ pub(crate) fn light() {
 pub(crate) fn heavy() {
     fence(SeqCst);
     if is_asymmetric() && !membarrier(Command::Run) {
-        // Only a seccomp filter installed after registration can cause this. A processor drains
-        // its stores within microseconds and at every interrupt, so two timer ticks are ample.
+        // Only a seccomp filter installed after registration can cause this. Processors drain
+        // their stores within microseconds, so two timer ticks are ample.
         tracing::warn!("membarrier was forbidden after start-up; allow it in the seccomp filter");
         std::thread::sleep(std::time::Duration::from_millis(20));
     }

@@ -60,7 +60,8 @@ impl Stamp {
         Ok(Stamp {
             len: u64::from(facts.nFileSizeHigh) << 32 | u64::from(facts.nFileSizeLow),
             modified: time(times.LastWriteTime),
-            identity: super::windows::identity(&facts),
+            // Wine finds the volume by the file's name, and so gives none for a file that has moved.
+            identity: [0, super::windows::number(&facts)],
             // FAT keeps no such time.
             changed: time(times.ChangeTime).or(time(times.LastWriteTime)),
             attributes: [facts.nNumberOfLinks.into(), times.FileAttributes.into(), 0, 0],

@@ -87,9 +87,7 @@ pub(super) fn reopen_to_read(file: &File) -> io::Result<File> {
         }
     };
     // Some file systems go by the name, which may be another file's by now.
-    match access(file)? & FILE_READ_DATA != 0
-        && identity(&facts(file)?) == identity(&facts(&other)?)
-    {
+    match access(file)? & FILE_READ_DATA != 0 && number(&facts(file)?) == number(&facts(&other)?) {
         true => Ok(other),
         false => Err(io::ErrorKind::PermissionDenied.into()),
     }
@@ -108,12 +106,9 @@ pub(super) fn facts(file: &File) -> io::Result<BY_HANDLE_FILE_INFORMATION> {
     check(unsafe { GetFileInformationByHandle(file.as_raw_handle(), &mut facts) }).map(|()| facts)
 }
 
-/// The volume, and the file's number on it.
-pub(super) fn identity(file: &BY_HANDLE_FILE_INFORMATION) -> [u64; 2] {
-    [
-        file.dwVolumeSerialNumber.into(),
-        u64::from(file.nFileIndexHigh) << 32 | u64::from(file.nFileIndexLow),
-    ]
+/// The file's number on its volume.
+pub(super) fn number(file: &BY_HANDLE_FILE_INFORMATION) -> u64 {
+    u64::from(file.nFileIndexHigh) << 32 | u64::from(file.nFileIndexLow)
 }
 
 #[cfg(feature = "safetensors")]

@@ -8,7 +8,6 @@ use crate::base::{
     error::{Error, Result},
     os::{self, page_cache::PageCache},
 };
-use crate::heap::carve::PAGE;
 
 /// A file, with its path if that is known, and a way into its cache if much of it will be read.
 #[derive(Clone, Copy)]
@@ -51,10 +50,12 @@ impl Named<'_> {
     }
 
     /// Writes bytes that lie as far into their page as `start` does. Direct writes take only whole
-    /// pages, so the odd bytes at either end go through the page cache.
+    /// pages, so the odd bytes at either end go through the page cache. These are the system's pages, since
+    /// writing one back from the cache would undo a direct write to another part of it.
     pub(super) fn write(self, start: u64, bytes: &[u8]) -> Result<()> {
-        let (head, rest) = bytes.split_at((start.wrapping_neg() as usize % PAGE).min(bytes.len()));
-        let (pages, tail) = rest.split_at(rest.len() / PAGE * PAGE);
+        let page = os::memory::page_size();
+        let (head, rest) = bytes.split_at((start.wrapping_neg() as usize % page).min(bytes.len()));
+        let (pages, tail) = rest.split_at(rest.len() / page * page);
         self.write_all(start, head, os::file::write_buffered_at)?;
         self.write_all(start + head.len() as u64, pages, os::file::write_at)?;
         self.write_all(start + (bytes.len() - tail.len()) as u64, tail, os::file::write_buffered_at)
