@@ -44,21 +44,17 @@ pub(crate) fn exchange(_first: &Path, _second: &Path) -> io::Result<()> {
 
 /// Renames `new` over `path`.
 #[cfg(unix)]
-pub(crate) fn replace<T>(new: &Path, path: &Path, _make_way: T) -> io::Result<()> {
+pub(crate) fn replace<T>(new: &Path, path: &Path, _discard: T) -> io::Result<()> {
     fs::rename(new, path)
 }
 
 /// Renames `new` over `path`, in one step where Windows allows that.
 ///
 /// NTFS does so even for an open file, but not for a read-only one, nor always for a mapped one. Such a
-/// file can still be moved aside, which `make_way` does. One that its user has not shared for deletion
-/// cannot, so this waits for the likes of a virus scanner to let go.
+/// file can still be moved aside, and is given to `discard` once the new one is in place. One that its user
+/// has not shared for deletion cannot, so this waits for the likes of a virus scanner to let go.
 #[cfg(windows)]
-pub(crate) fn replace(
-    new: &Path,
-    path: &Path,
-    make_way: impl Fn() -> io::Result<tempfile::NamedTempFile<()>>,
-) -> io::Result<()> {
+pub(crate) fn replace(new: &Path, path: &Path, discard: impl Fn(&Path)) -> io::Result<()> {
     use std::time::{Duration, Instant};
 
     use windows_sys::Win32::Foundation::{ERROR_ACCESS_DENIED, ERROR_SHARING_VIOLATION};
@@ -70,13 +66,15 @@ pub(crate) fn replace(
             Err(error) if error.raw_os_error().is_some_and(|code| IN_USE.contains(&code)) => error,
             result => return result,
         };
+        let mut aside = tempfile::Builder::new();
+        aside.prefix("pinpool-older-").disable_cleanup(true);
         if path.is_file()
-            && let Ok(mut old) = make_way()
+            && let Ok(old) = aside.make_in(path.with_file_name(""), |to| fs::rename(path, to))
         {
             if fs::rename(new, path).is_ok() {
+                discard(old.path());
                 return Ok(());
             }
-            old.disable_cleanup(true);
             fs::rename(old.path(), path)?;
         }
         if start.elapsed() > PATIENCE {

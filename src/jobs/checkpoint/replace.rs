@@ -218,9 +218,10 @@ impl Replacement {
                     || durable::exchange(&name, &self.path).map(|()| false)?
             }
             _ => {
-                let make_way =
-                    || with_hidden_name(folder_of(&self.path), |to| fs::rename(&self.path, to));
-                durable::replace(&name, &self.path, make_way)?;
+                // If it cannot be removed while it is in use, a later save will find it by this name.
+                let discard =
+                    |old: &Path| _ = with_hidden_name(folder_of(old), |to| fs::rename(old, to));
+                durable::replace(&name, &self.path, discard)?;
                 name.disable_cleanup(true);
                 true
             }
