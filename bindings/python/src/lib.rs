@@ -55,7 +55,11 @@ fn exception(error: Error) -> PyErr {
         }
         ((_, text), Error::File { cause, .. } | Error::Checkpoint { cause, .. }) => {
             match (cause.raw_os_error(), cause.kind()) {
-                // Python chooses the subclass by the number.
+                // Python chooses the subclass by the number. Windows' numbers are not those of `errno`,
+                // and Python translates one that is given as `winerror`.
+                (Some(number), _) if cfg!(windows) => {
+                    PyOSError::new_err((0, text, None::<String>, number))
+                }
                 (Some(number), _) => PyOSError::new_err((number, text)),
                 (None, io::ErrorKind::InvalidData) => PyValueError::new_err(text),
                 (None, kind) => io::Error::new(kind, text).into(),

@@ -21,7 +21,14 @@ if importlib.util.find_spec("torch"):
     importlib.import_module("pinpool._pytorch.shims.build").prepare(["allocator", "copies"])
 
 # An environment in which `samples` can be imported.
-HERE = os.environ | {"PYTHONPATH": f"{pathlib.Path(__file__).parent}:{os.environ.get('PYTHONPATH', '')}"}
+HERE = os.environ | {
+    "PYTHONPATH": os.pathsep.join([str(pathlib.Path(__file__).parent), os.environ.get("PYTHONPATH", "")])
+}
+
+IS_WINDOWS = sys.platform == "win32"
+needs_fork = pytest.mark.skipif(not hasattr(os, "fork"), reason="it needs fork")
+needs_shims = pytest.mark.skipif(sys.platform != "linux", reason="it needs the shims, which need Linux")
+needs_loaders = pytest.mark.skipif(sys.platform != "linux", reason="it needs our loaders, which need Linux")
 
 
 def run(program, *arguments, **options):
@@ -33,7 +40,7 @@ def run(program, *arguments, **options):
 
 
 def load_driver():
-    for name in ("libcuda.so", "libcuda.so.1"):
+    for name in ["nvcuda.dll"] if IS_WINDOWS else ["libcuda.so", "libcuda.so.1"]:
         try:
             return ctypes.CDLL(name)
         except OSError:

@@ -2,16 +2,18 @@
 
 import hashlib
 import os
+import platform
 import shutil
 import subprocess
 
 import pytest
+from conftest import needs_shims
 
 torch = pytest.importorskip("torch")
 from pinpool._pytorch.shims import build, compiler  # noqa: E402
 
 COMPILER = shutil.which("c++")
-pytestmark = pytest.mark.skipif(COMPILER is None, reason="it needs a C++ compiler")
+pytestmark = [needs_shims, pytest.mark.skipif(COMPILER is None, reason="it needs a C++ compiler")]
 
 
 def source_text(answer):
@@ -52,7 +54,9 @@ class Machine:
 
     def prebuild(self, name, text=None):
         """Gives the wheel a shim for PyPI's 2.14.1. It answers 100, so a test can tell it from the rest."""
-        path = build.PREBUILT / compiler.file_name(build.SOURCES / f"{name}.cpp", "2.14.1", "abc")
+        path = build.PREBUILT / compiler.file_name(
+            build.SOURCES / f"{name}.cpp", "2.14.1", "abc", platform.machine()
+        )
         command = [COMPILER, "-shared", "-fPIC", "-xc++", "-", "-o", path]
         subprocess.run(command, input=text or source_text(100), text=True, check=True)
         path.write_bytes(path.read_bytes() + hashlib.sha256(path.read_bytes()).digest())

@@ -5,10 +5,11 @@ import pathlib
 import textwrap
 
 import pytest
-from conftest import DRIVER, HERE, run
+from conftest import DRIVER, HERE, needs_shims, run
 
 torch = pytest.importorskip("torch")
 pytestmark = [
+    needs_shims,
     pytest.mark.skipif(not hasattr(DRIVER, "sim_control"), reason="it needs the stand-in driver"),
     pytest.mark.skipif(torch.backends.cuda.is_built(), reason="it needs a PyTorch without CUDA"),
     pytest.mark.skipif(len(os.sched_getaffinity(0)) < 2, reason="one core stages nothing"),

@@ -4,10 +4,10 @@ import pathlib
 import shutil
 
 import pytest
-from conftest import needs_gpu, run
+from conftest import needs_gpu, needs_shims, run
 
 pytest.importorskip("torch")
-pytestmark = needs_gpu
+pytestmark = [needs_shims, needs_gpu]
 SEARCH = pathlib.Path(__file__).with_name("copy_search.py").read_text()
 
 

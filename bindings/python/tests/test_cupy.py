@@ -3,11 +3,13 @@
 import importlib.util
 
 import pytest
-from conftest import needs_gpu, run
+from conftest import needs_driver, needs_gpu, run
 
-pytestmark = [needs_gpu, pytest.mark.skipif(not importlib.util.find_spec("cupy"), reason="it needs CuPy")]
+needs_cupy = pytest.mark.skipif(not importlib.util.find_spec("cupy"), reason="it needs CuPy")
 
 
+@needs_gpu
+@needs_cupy
 def test_cupy_pins_through_the_pool_and_its_copies_stay_right():
     program = """
         import cupy, cupyx, numpy, pinpool
@@ -32,6 +34,8 @@ def test_cupy_pins_through_the_pool_and_its_copies_stay_right():
     assert run(program).split() == ["True", "0.0", "True"]
 
 
+@needs_gpu
+@needs_cupy
 def test_a_copy_beyond_the_limit_takes_cupys_pageable_route():
     program = """
         import warnings, cupy, cupyx, numpy, pinpool
@@ -45,3 +49,26 @@ def test_a_copy_beyond_the_limit_takes_cupys_pageable_route():
             print(error.status, "limit" in str(error))
     """
     assert run(program).split() == ["True", "3", "2", "True"]
+
+
+@needs_driver
+def test_the_allocator_that_cupy_is_given_pins_frees_and_refuses():
+    """CuPy itself needs a GPU, so a mock takes its place."""
+    program = """
+        import sys, unittest.mock
+        cupy = sys.modules["cupy"] = unittest.mock.Mock()
+        cupy.cuda.runtime.CUDARuntimeError = type("CUDARuntimeError", (RuntimeError,), {})
+        cupy.cuda.PinnedMemoryPointer, cupy.cuda.Device().id = lambda memory, offset: memory, 0
+        import pinpool.cupy
+        pinpool.cupy.install(limit="4MiB")
+        (allocate,) = cupy.cuda.set_pinned_memory_allocator.call_args.args
+        block = allocate(4 << 20)
+        print(block.size >> 20, pinpool.stats()["cupy"]["pinned"] >> 20)
+        try:
+            allocate(1)
+        except cupy.cuda.runtime.CUDARuntimeError as error:
+            print("limit" in str(error))
+        del block
+        print(pinpool.cupy.trim() >> 20)
+    """
+    assert run(program).split() == ["4", "4", "True", "4"]

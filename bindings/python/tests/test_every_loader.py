@@ -5,9 +5,10 @@ import pathlib
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
-from conftest import HERE, needs_driver, run
+from conftest import HERE, needs_driver, needs_loaders, run
 
 pytest.importorskip("torch")
+pytestmark = needs_loaders
 QUIET = HERE | {"PYTHONWARNINGS": "ignore"}
 FRAMEWORKS = pathlib.Path(__file__).with_name("frameworks.py").read_text()
 

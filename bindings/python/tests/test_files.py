@@ -10,7 +10,7 @@ import time
 import weakref
 
 import pytest
-from conftest import needs_gpu
+from conftest import IS_WINDOWS, needs_gpu
 
 torch = pytest.importorskip("torch")
 reference = pytest.importorskip("safetensors.torch")
@@ -114,6 +114,14 @@ def test_errors_have_pythons_classes_and_the_references(tmp_path):
         load_file(tmp_path / "pickle", 99)
 
 
+def test_a_path_may_be_long_and_outside_ascii(tmp_path):
+    folder = tmp_path.joinpath(*["模型 é🙂" + "x" * 90] * 3)
+    # Python itself needs this prefix, unless Windows has been set to allow long paths.
+    os.makedirs(f"\\\\?\\{folder}" if IS_WINDOWS else folder)
+    save_file({"a": torch.tensor([10, 13, 26], dtype=torch.uint8)}, folder / "model.safetensors")
+    assert load_file(folder)["a"].tolist() == [10, 13, 26]
+
+
 def test_a_damaged_header_is_always_a_value_error(tmp_path):
     draw, refused = random.Random(0), 0
     lengths = [0, 0, 1, 2, 3, 4, -1, 2**31, 2**32, 2**62, 2**63, 2**64 - 1, 2**64, 1.5, None]
@@ -143,6 +151,12 @@ def test_progress_is_reported_and_shown(tmp_path, device, capsys):
     assert "100%" in capsys.readouterr().err
 
 
+def memory_in_use():
+    if IS_WINDOWS:
+        return pytest.importorskip("psutil").Process().memory_info().rss
+    return int(open("/proc/self/statm").read().split()[0]) * os.sysconf("SC_PAGESIZE")
+
+
 def test_ctrl_c_stops_a_load_of_one_large_tensor_while_python_runs_and_nothing_stays(tmp_path, device):
     # The file has no bytes on the disk, and is long enough that its load is still running.
     size, path, seen = (24 if device == "cuda" else 4) << 30, tmp_path / "file", []
@@ -155,8 +169,7 @@ def test_ctrl_c_stops_a_load_of_one_large_tensor_while_python_runs_and_nothing_s
         signal.raise_signal(signal.SIGINT)
 
     gc.collect(), torch.cuda.empty_cache(), threading.Thread(target=press, daemon=True).start()
-    in_use = lambda: int(open("/proc/self/statm").read().split()[0]) * os.sysconf("SC_PAGESIZE")  # noqa: E731
-    held = torch.cuda.memory_reserved if device == "cuda" else in_use
+    held = torch.cuda.memory_reserved if device == "cuda" else memory_in_use
     before = held()
     with pytest.raises(KeyboardInterrupt) as raised:
         load_file(path, device, progress=lambda done, _: seen.append(done))

@@ -10,7 +10,7 @@ import time
 
 import numpy as np
 import pytest
-from conftest import HERE, needs_driver, needs_gpu, run
+from conftest import HERE, needs_driver, needs_gpu, needs_loaders, run
 
 torch = pytest.importorskip("torch")
 
@@ -18,9 +18,10 @@ import samples  # noqa: E402
 from pinpool.torch import DataLoader  # noqa: E402
 
 PINS = torch.cuda.is_available()
-pytestmark = pytest.mark.filterwarnings(
-    "ignore:.*(worker processes in total|multi-threaded)", "error:.*route"
-)
+pytestmark = [
+    needs_loaders,
+    pytest.mark.filterwarnings("ignore:.*(worker processes in total|multi-threaded)", "error:.*route"),
+]
 
 
 def assert_same(ours, theirs):

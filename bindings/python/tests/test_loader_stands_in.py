@@ -9,7 +9,7 @@ import pickle
 
 import numpy as np
 import pytest
-from conftest import HERE, needs_gpu, run
+from conftest import HERE, needs_gpu, needs_loaders, run
 
 torch = pytest.importorskip("torch")
 
@@ -19,9 +19,10 @@ from torch.utils.data import default_collate  # noqa: E402
 
 MIB = 1 << 20
 QUIET = HERE | {"PYTHONWARNINGS": "ignore"}
-pytestmark = pytest.mark.filterwarnings(
-    "ignore:.*(worker processes in total|multi-threaded)", "error:.*route"
-)
+pytestmark = [
+    needs_loaders,
+    pytest.mark.filterwarnings("ignore:.*(worker processes in total|multi-threaded)", "error:.*route"),
+]
 
 
 def only_batch(collate):

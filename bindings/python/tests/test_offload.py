@@ -10,7 +10,7 @@ import weakref
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
-from conftest import needs_gpu, run
+from conftest import needs_fork, needs_gpu, run
 
 torch = pytest.importorskip("torch")
 
@@ -388,6 +388,7 @@ def test_dropping_the_model_frees_its_memory_without_the_collector(device):
         gc.enable()
 
 
+@needs_fork
 def test_a_forked_child_may_collect_a_dropped_model(device):
     program = """
         import gc, sys, warnings, torch, pinpool.torch

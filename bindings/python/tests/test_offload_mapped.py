@@ -24,10 +24,12 @@ from offloading import late_link as late_link  # noqa: E402
 from pinpool import _native  # noqa: E402
 from pinpool._offload import stores  # noqa: E402
 from pinpool._pools import owner  # noqa: E402
-from pinpool.torch import offload  # noqa: E402
+from pinpool.torch import offload, save_async  # noqa: E402
 
 pytestmark = pytest.mark.filterwarnings("ignore")
-needs_proc = pytest.mark.skipif(not os.path.exists("/proc/self/pagemap"), reason="it needs Linux's pagemap")
+needs_proc = pytest.mark.skipif(
+    sys.platform != "linux" or not os.path.exists("/proc/self/pagemap"), reason="it needs Linux's pagemap"
+)
 
 
 def mapped_twins(make, device, folder):
@@ -126,7 +128,6 @@ def test_a_mapped_model_is_run_saved_and_given_back_without_a_copy(device, tmp_p
     assert len({(tmp_path / it / "model.safetensors").read_bytes() for it in ("first", "second")}) == 1
 
 
-@needs_proc
 def test_changes_last_and_never_reach_the_checkpoint(device, tmp_path):
     model, resident, x, path = mapped_twins(Stack, device, tmp_path)
     saved, both = path.read_bytes(), (model, resident)
@@ -141,7 +142,6 @@ def test_changes_last_and_never_reach_the_checkpoint(device, tmp_path):
     assert path.read_bytes() == saved
 
 
-@needs_proc
 def test_a_mapping_that_writes_through_is_copied(device, tmp_path):
     model, resident, x = twins(Stack, device)
     array = np.memmap(tmp_path / "weight", np.float32, "w+", shape=(WIDTH, WIDTH))
@@ -164,6 +164,17 @@ def test_a_file_may_be_replaced_but_one_that_is_overwritten_is_an_error(device, 
     for use in (lambda: model(x), model.layers[0].up.weight.sum, model.state_dict):
         with pytest.raises(RuntimeError, match="model.pt was overwritten"):
             use()
+
+
+@pytest.mark.parametrize("options", [{}, {"host_budget": 0}, {"pack": True}, {"budget": "1GiB"}], ids=str)
+def test_the_file_of_an_offloaded_model_may_be_replaced_and_removed(device, tmp_path, options):
+    """Windows allows neither while the file is mapped."""
+    model, resident, x, path = mapped_twins(Stack, device, tmp_path)
+    offload(model, device, **options)
+    torch.save(model.state_dict(), path), save_async(model.state_dict(), path).result()
+    (loaded := Stack()).load_state_dict(torch.load(path)), assert_same_state(loaded, resident)
+    path.unlink()
+    assert torch.equal(model(x), resident(x))
 
 
 @needs_driver

@@ -1,5 +1,7 @@
 """`pinpool.stats` and `pinpool.trim` see every pool of the process."""
 
+import sys
+
 import pytest
 from conftest import needs_driver, run
 
@@ -26,6 +28,8 @@ def test_each_use_is_counted_while_it_holds_memory_and_the_idle_part_can_be_give
         show("reserved")
     """
     expected = ["loaders saves models arrays", "loaders models arrays", "loaders arrays", "", ""]
+    if sys.platform != "linux":
+        expected = [part.removeprefix("loaders ") for part in expected]
     assert [part.strip() for part in run(program, device, cwd=tmp_path).split("|")] == expected
 
 

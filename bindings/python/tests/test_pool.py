@@ -9,21 +9,26 @@ import threading
 import numpy as np
 import pinpool
 import pytest
-from conftest import needs_driver, run
+from conftest import needs_driver, needs_fork, run
 
 MIB = 1 << 20
 
 
 def test_importing_needs_no_gpu_pytorch_or_cupy():
     program = """
-        import sys, pinpool
-        print({"torch", "cupy"} & set(sys.modules), "libcuda" in open("/proc/self/maps").read())
+        import ctypes, sys, pinpool
+        if sys.platform == "win32":
+            has_driver = ctypes.windll.kernel32.GetModuleHandleW("nvcuda.dll") != 0
+        else:
+            has_driver = "libcuda" in open("/proc/self/maps").read()
+        print({"torch", "cupy"} & set(sys.modules), has_driver)
         try:
             pinpool.Pool()
         except RuntimeError as error:
             print(error)
     """
-    lines = run(program, env=os.environ | {"LD_LIBRARY_PATH": "", "CUDA_VISIBLE_DEVICES": ""}).splitlines()
+    no_gpu = {"LD_LIBRARY_PATH": "", "CUDA_VISIBLE_DEVICES": "", "SIM_CUDA_INIT": "100"}
+    lines = run(program, env=os.environ | no_gpu).splitlines()
     assert lines[0] == "set() False" and "no CUDA" in lines[1] and "pinned=False" in lines[1]
 
 
@@ -130,7 +135,7 @@ def test_a_wait_releases_the_gil_and_answers_ctrl_c():
     pool = pinpool.Pool("1MiB", pinned=False)
     held = [pool.empty(MIB, "uint8")]
     with pytest.raises(KeyboardInterrupt):
-        threading.Timer(0.1, os.kill, [os.getpid(), signal.SIGINT]).start()
+        threading.Timer(0.1, signal.raise_signal, [signal.SIGINT]).start()
         pool.empty(1, timeout=math.inf)
     threading.Timer(0.1, held.clear).start()
     assert pool.empty(MIB, "uint8", timeout=60).size == MIB
@@ -145,12 +150,13 @@ def test_a_noted_block_is_not_reused_until_its_stream_has_run(pool_and_shut_stre
     pinpool.note_use(view(pool.empty(MIB, "uint8")[1000:]), stream.handle)
     assert pool.stats()["in_flight"] == MIB
     with pytest.raises(KeyboardInterrupt):
-        threading.Timer(0.1, os.kill, [os.getpid(), signal.SIGINT]).start()
+        threading.Timer(0.1, signal.raise_signal, [signal.SIGINT]).start()
         pool.empty(1)
     threading.Timer(0.1, stream.flag.fill, [1]).start()
     assert pool.empty(MIB, "uint8").size == MIB
 
 
+@needs_fork
 def test_a_forked_child_gets_an_error_and_harms_nothing():
     program = """
         import os, pinpool

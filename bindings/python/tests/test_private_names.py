@@ -1,7 +1,7 @@
 """A PyTorch that has lost one of its private names stops only the job that needs it."""
 
 import pytest
-from conftest import run
+from conftest import needs_loaders, run
 
 pytest.importorskip("torch")
 
@@ -33,8 +33,8 @@ PROGRAM = """
 @pytest.mark.parametrize(
     "name, complaining",
     [
-        ("_BaseDataLoaderIter", "loader install"),
-        ("collate_tensor_fn", "loader install"),
+        pytest.param("_BaseDataLoaderIter", "loader install", marks=needs_loaders),
+        pytest.param("collate_tensor_fn", "loader install", marks=needs_loaders),
         ("_save", "save"),
         ("_storage_Use_Count", "offload"),
     ],

@@ -1,6 +1,8 @@
 """`save_async`, beside `torch.save` and `save_file`."""
 
 import collections
+import contextlib
+import errno
 import glob
 import io
 import os
@@ -8,6 +10,7 @@ import random
 import signal
 import subprocess
 import sys
+import textwrap
 import threading
 import time
 import weakref
@@ -16,7 +19,7 @@ import zipfile
 import numpy as np
 import pinpool
 import pytest
-from conftest import needs_gpu, run
+from conftest import IS_WINDOWS, needs_fork, needs_gpu, needs_shims, run
 
 torch = pytest.importorskip("torch")
 reference = pytest.importorskip("safetensors.torch")
@@ -104,6 +107,13 @@ def test_a_save_waits_for_its_own_path_and_uses_that_memory_again(tmp_path, devi
         assert torch.cuda.max_memory_allocated() == before
 
 
+@pytest.mark.skipif(not IS_WINDOWS, reason="it needs names that ignore case")
+def test_names_that_differ_only_in_case_are_one_path(tmp_path, disk):
+    save_async({"a": torch.tensor(1)}, tmp_path / "state.safetensors")
+    assert waits_for(disk, lambda: save_async({"a": torch.tensor(2)}, tmp_path / "State.safetensors"))
+    assert load_file(tmp_path / "STATE.safetensors")["a"] == 2
+
+
 def test_saves_queue_up_to_the_bound_and_land_in_order(tmp_path, device, disk, monkeypatch):
     monkeypatch.setattr(background, "_bound", lambda: 5 * 4000)
     landed, tensor = [], torch.zeros(1000, device=device)
@@ -152,6 +162,11 @@ def test_load_file_waits_for_a_save_of_its_file_or_folder(tmp_path, disk):
 @pytest.mark.parametrize("has_target", [False, True])
 @pytest.mark.parametrize("name, save", [("link.pt", torch.save), ("link.safetensors", reference.save_file)])
 def test_a_link_is_treated_as_the_formats_own_library_treats_it(tmp_path, has_target, name, save):
+    with contextlib.suppress(OSError):
+        (tmp_path / "probe").symlink_to("target")
+    if not (tmp_path / "probe").is_symlink():
+        pytest.skip("it needs symbolic links")
+
     def outcome(folder, save):
         (
             folder.mkdir(),
@@ -187,6 +202,7 @@ def test_a_path_that_cannot_be_written_raises_in_the_call(tmp_path, name):
             save_async({}, tmp_path / folder / name)
 
 
+@pytest.mark.skipif(IS_WINDOWS, reason="it needs a working directory that can be removed")
 @ENDINGS
 def test_an_absolute_path_needs_no_working_directory(tmp_path, monkeypatch, name):
     (tmp_path / "gone").mkdir(), monkeypatch.chdir(tmp_path / "gone"), (tmp_path / "gone").rmdir()
@@ -194,16 +210,29 @@ def test_an_absolute_path_needs_no_working_directory(tmp_path, monkeypatch, name
     assert load(tmp_path / name) == {}
 
 
-FULL_DISK = """
-import atexit, logging, multiprocessing, resource, sys, time, torch, pinpool.torch
+# `obstruct` has large saves to a path fail, until what it returns is closed. Windows has no limit on the
+# length of a file, but refuses to replace one that is open.
+OBSTRUCT = """
+import io, sys
+def obstruct(path):
+    if sys.platform == "win32":
+        return open(path, "ab")
+    import resource
+    resource.setrlimit(resource.RLIMIT_FSIZE, (1 << 20, 1 << 20))
+    return io.BytesIO()
+"""
+OBSTRUCTED = str(errno.EACCES if IS_WINDOWS else errno.EFBIG)
+
+FULL_DISK = f"""{OBSTRUCT}
+import atexit, logging, multiprocessing, time, torch, pinpool.torch
 atexit.register(print, "handlers ran"), logging.disable()
-resource.setrlimit(resource.RLIMIT_FSIZE, (1 << 20, 1 << 20))
+obstacle = obstruct("large.pt")
 save = lambda name="large.pt": pinpool.torch.save_async(torch.ones(1 << 20), name)
 def next_save_raises():
     try:
         save()
     except OSError as error:
-        print(error.errno), pinpool.torch.save_async(1, "large.pt")
+        print(error.errno), obstacle.close(), pinpool.torch.save_async(1, "large.pt")
 def in_a_child():
     child = multiprocessing.get_context("fork").Process(target=save)
     child.start(), child.join(), print(child.exitcode)
@@ -217,8 +246,8 @@ def in_a_child():
         ("save().add_done_callback(lambda _: None)", 1, ""),
         ("save().exception()", 0, ""),
         ("save().add_done_callback(lambda future: time.sleep(0.1) or future.exception())", 0, ""),
-        ("save(), next_save_raises()", 0, "27"),
-        ("in_a_child()", 0, "1"),
+        ("save(), next_save_raises()", 0, OBSTRUCTED),
+        pytest.param("in_a_child()", 0, "1", marks=needs_fork),
     ],
 )
 def test_a_failure_that_nobody_asks_for_fails_the_next_save_or_the_program(
@@ -230,6 +259,7 @@ def test_a_failure_that_nobody_asks_for_fails_the_next_save_or_the_program(
     assert result.stdout.replace("handlers ran", "").strip() == printed
 
 
+@pytest.mark.skipif(not hasattr(signal, "setitimer"), reason="it needs a signal that interrupts a wait")
 def test_a_signals_handler_may_wait_for_a_save_while_the_program_waits_for_another(tmp_path):
     program = """
         import os, signal, time, pinpool.torch
@@ -247,18 +277,21 @@ def test_a_signals_handler_may_wait_for_a_save_while_the_program_waits_for_anoth
 
 def test_a_save_in_a_worker_that_is_then_killed_has_landed(tmp_path):
     program = """
-        import multiprocessing, time, torch, pinpool.torch
+        import multiprocessing, os, time, torch, pinpool.torch
         write = pinpool._checkpoint.files.write_bytes
         pinpool._checkpoint.files.write_bytes = lambda *both: time.sleep(0.01) or write(*both)
         def save(name):
             pinpool.torch.save_async(torch.ones(9), name)
-        with multiprocessing.get_context("fork").Pool(2) as workers:
-            workers.map(save, "abc")
+        if __name__ == "__main__":
+            with multiprocessing.get_context("fork" if hasattr(os, "fork") else "spawn").Pool(2) as workers:
+                workers.map(save, "abc")
     """
-    run(program, cwd=tmp_path)
-    assert sorted(os.listdir(tmp_path)) == list("abc")
+    (tmp_path / "main.py").write_text(textwrap.dedent(program))
+    run("import runpy; runpy.run_path('main.py', run_name='__main__')", cwd=tmp_path)
+    assert sorted(os.listdir(tmp_path)) == [*"abc", "main.py"]
 
 
+@needs_fork
 @pytest.mark.filterwarnings("ignore:.*multi-threaded")
 def test_a_child_that_is_forked_during_a_save_does_not_keep_its_file(tmp_path, monkeypatch):
     meeting, write = threading.Barrier(2, timeout=20), files.write_bytes
@@ -273,6 +306,7 @@ def test_a_child_that_is_forked_during_a_save_does_not_keep_its_file(tmp_path, m
 
 
 @needs_gpu
+@needs_shims
 def test_emptying_pytorchs_pinned_cache_frees_what_idle_saves_keep(tmp_path):
     program = """
         import torch, pinpool.torch
@@ -295,13 +329,13 @@ def test_a_state_that_cannot_be_saved_raises_at_once_and_the_next_save_works(tmp
 @ENDINGS
 def test_a_failure_reaches_the_future_and_the_log_and_the_older_file_stays(tmp_path, name):
     program = """
-        import logging, resource, sys, torch, pinpool.torch
+        import logging, sys, torch, pinpool.torch
         logging.basicConfig(stream=sys.stdout, format="%(levelname)s")
         pinpool.torch.save_async({"a": torch.ones(3)}, sys.argv[1]).result()
-        resource.setrlimit(resource.RLIMIT_FSIZE, (1 << 20, 1 << 20))
+        obstacle = obstruct(sys.argv[1])
         print(pinpool.torch.save_async({"a": torch.ones(1 << 20)}, sys.argv[1]).exception().errno)
     """
-    assert run(program, name, cwd=tmp_path).split() == ["ERROR", "27"]
+    assert run(OBSTRUCT + textwrap.dedent(program), name, cwd=tmp_path).split() == ["ERROR", OBSTRUCTED]
     assert os.listdir(tmp_path) == [name] and load(tmp_path / name)["a"].tolist() == [1, 1, 1]
 
 
@@ -325,7 +359,7 @@ def test_after_ctrl_c_at_the_start_of_its_thread_the_next_save_writes_both(tmp_p
 
 def test_exit_waits_for_saves_and_they_may_come_from_anywhere(tmp_path):
     program = """
-        import atexit, multiprocessing, signal, time, warnings, torch, pinpool.torch
+        import atexit, multiprocessing, os, signal, time, warnings, torch, pinpool.torch
         warnings.simplefilter("ignore")
         save = lambda name, *_: pinpool.torch.save_async({"name": name}, name)
         land = pinpool._checkpoint.queue.Queue.land
@@ -336,7 +370,8 @@ def test_exit_waits_for_saves_and_they_may_come_from_anywhere(tmp_path):
                 return str, ("outer",)
         signal.signal(signal.SIGTERM, lambda *_: save("handler"))
         pinpool.torch.save_async({"name": Interrupted()}, "outer")
-        child = multiprocessing.get_context("fork").Process(target=save, args=["child"])
+        start = multiprocessing.get_context("fork" if hasattr(os, "fork") else "spawn").Process
+        child = start(target=pinpool.torch.save_async, args=[{"name": "child"}, "child"])
         child.start(), child.join(), atexit.register(save, "atexit")
         save("last").add_done_callback(lambda _: save("callback"))
     """
@@ -345,6 +380,7 @@ def test_exit_waits_for_saves_and_they_may_come_from_anywhere(tmp_path):
     assert names == {"outer", "handler", "child", "atexit", "last", "callback"}
 
 
+@needs_fork
 @pytest.mark.filterwarnings("ignore:.*multi-threaded")
 @ENDINGS
 def test_after_each_of_fifty_kills_the_path_holds_one_whole_checkpoint(tmp_path, name):

@@ -11,6 +11,7 @@ import os
 from multiprocessing.reduction import ForkingPickler
 
 import pytest
+from conftest import needs_loaders
 
 torch = pytest.importorskip("torch")
 
@@ -20,9 +21,12 @@ from pinpool.torch import DataLoader  # noqa: E402
 from samples import Box, Reader, Tagged  # noqa: E402
 from torch.utils.data import default_collate  # noqa: E402
 
-pytestmark = pytest.mark.filterwarnings(
-    "ignore:.*(worker processes in total|multi-threaded|accelerator|slower route)"
-)
+pytestmark = [
+    needs_loaders,
+    pytest.mark.filterwarnings(
+        "ignore:.*(worker processes in total|multi-threaded|accelerator|slower route)"
+    ),
+]
 
 SOURCES = {
     "made": lambda rows: torch.stack(rows),

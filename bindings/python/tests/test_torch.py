@@ -7,9 +7,12 @@ import pathlib
 import shutil
 
 import pytest
-from conftest import HERE, needs_driver, needs_gpu, run
+from conftest import HERE, needs_driver, needs_gpu, needs_shims, run
 
-pytestmark = pytest.mark.skipif(not importlib.util.find_spec("torch"), reason="it needs PyTorch")
+pytestmark = [
+    needs_shims,
+    pytest.mark.skipif(not importlib.util.find_spec("torch"), reason="it needs PyTorch"),
+]
 
 # Prints how many of four kinds of copy read their own bytes, though the tensor was dropped meanwhile.
 IN_FLIGHT = """

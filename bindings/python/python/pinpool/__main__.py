@@ -1,4 +1,4 @@
-"""`python -m pinpool` says which parts work here, and what they gain. It fails if one does not work."""
+"""`python -m pinpool` says which parts work here, and what they gain. It fails if one is broken."""
 
 import argparse
 import ctypes
@@ -20,7 +20,7 @@ SIZE = 256 << 20
 def describe_gpus() -> list[str]:
     """Prints the driver's version and the GPUs, and returns their names."""
     try:
-        driver = ctypes.CDLL("libcuda.so.1")
+        driver = ctypes.CDLL("nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1")
     except OSError:
         print("driver: none is installed, so there is no GPU")
         return []
@@ -72,6 +72,11 @@ def check_pytorch(has_gpu: bool) -> bool:
         f"PyTorch {torch.__version__}, "
         + (f"for CUDA {torch.version.cuda}" if torch.version.cuda else "without CUDA")
     )
+    if sys.platform != "linux":
+        for part in (_install.TENSORS, _install.COPIES, _install.LOADERS):
+            print(f"{part}: left to PyTorch, since pinpool's own need Linux")
+        print("load_file, save_file, save_async and offload need none of these.")
+        return True
     stock = milliseconds() if has_gpu and torch.cuda.is_available() else None
     try:
         with warnings.catch_warnings():

@@ -25,6 +25,8 @@ class Job(Future[None]):
         super().__init__()
         self.set_running_or_notify_cancel()
         self.path, self.size = path, size
+        # On Windows, names that differ only in case are one file.
+        self.key = os.path.normcase(path)
         self.work: Work | None = work
         self.failure: Exception | None = None
         # Whether the program has been given the failure.
@@ -64,7 +66,7 @@ class Queue:
         while not job:
             self.raise_unseen()
             with self.adding:
-                self.land_while(lambda jobs: any(each.path == path for each in jobs))
+                self.land_while(lambda jobs: any(each.key == os.path.normcase(path) for each in jobs))
                 self.land_while(lambda jobs: sum(each.size for each in jobs) + size > bound)
                 if not self.unseen():
                     job = Job(path, size, prepare())
@@ -148,8 +150,8 @@ current = per_process(Queue)
 def wait_for(path: str | os.PathLike[str]) -> None:
     """Returns once every job has landed that changes this file, or a file in this folder."""
     if current().unlanded:
-        places = {os.path.realpath(path), entry(path)}
-        current().land_while(lambda jobs: any(places & {job.path, os.path.dirname(job.path)} for job in jobs))
+        places = {os.path.normcase(each) for each in (os.path.realpath(path), entry(path))}
+        current().land_while(lambda jobs: any(places & {job.key, os.path.dirname(job.key)} for job in jobs))
 
 
 def entry(path: str | os.PathLike[str]) -> str:

@@ -1,5 +1,6 @@
 """Putting pinpool behind PyTorch's pinned tensors, its copies of ordinary memory, and its loaders."""
 
+import sys
 import threading
 import warnings
 from collections.abc import Callable, Mapping
@@ -12,6 +13,7 @@ from .._pools.settings import Installation, Size
 from .._pytorch.shims import attach, build
 
 TENSORS, COPIES, LOADERS = "pinned tensors", "pageable copies", "loaders"
+NEEDS_LINUX = "its own need Linux"
 # For each part that was asked for, why it does not work, or None if it does.
 faults: dict[str, str | None] = {}
 
@@ -44,6 +46,8 @@ def install(
     Tensors that were pinned before stay valid. Calling it again does no harm, and adds any part that was
     left out. If a part cannot work with this PyTorch, one warning says why, and the others go on.
 
+    All three parts need Linux. Elsewhere it says so once, and the program runs as it would without it.
+
     Raises:
         ValueError: A setting is wrong.
         RuntimeError: This PyTorch is not supported, or no part can work. PyTorch is left as it was.
@@ -51,25 +55,37 @@ def install(
     given = {"limit": limit, "reserve": reserve, "source": source, **settings}
     with _lock:
         chosen = _installation.check(device, given)
-        build.check_pytorch()
-        if chosen:
-            _native.configure_torch(*chosen)
-            _installation.given = {name: value for name, value in given.items() if name != "pinned"}
-        for_loaders = _installation.given | {"reserve": None, "source": None}
-        parts: dict[str, Callable[[], None]] = {TENSORS: lambda: attach.allocator(allocates=True)}
-        parts |= {COPIES: attach.copies} if copies else {}
-        parts |= {LOADERS: lambda: route.take_over(for_loaders)} if loaders else {}
-
-        build.prepare(["allocator", "copies"] if copies else ["allocator"])
-        found = {part: _fault_of(start) for part, start in parts.items()}
-        if all((faults | found).values()):
-            raise RuntimeError(_describe(found))
+        parts = [
+            part for part, is_wanted in [(TENSORS, True), (COPIES, copies), (LOADERS, loaders)] if is_wanted
+        ]
+        found = _start(parts, chosen, given) if sys.platform == "linux" else dict.fromkeys(parts, NEEDS_LINUX)
         new = {part: fault for part, fault in found.items() if fault and part not in faults}
         faults.update(found)
         attach.has_warned = bool(faults[TENSORS])
         _installation.chosen = _installation.chosen or chosen
     if new:
         warnings.warn(_describe(new), stacklevel=2)
+
+
+def _start(
+    parts: list[str], chosen: tuple[_native.Settings, int | None] | None, given: dict[str, Any]
+) -> Mapping[str, str | None]:
+    """Returns each part's fault, or raises `RuntimeError` if no part works."""
+    build.check_pytorch()
+    if chosen:
+        _native.configure_torch(*chosen)
+        _installation.given = {name: value for name, value in given.items() if name != "pinned"}
+    for_loaders = _installation.given | {"reserve": None, "source": None}
+    starts: dict[str, Callable[[], None]] = {
+        TENSORS: lambda: attach.allocator(allocates=True),
+        COPIES: attach.copies,
+        LOADERS: lambda: route.take_over(for_loaders),
+    }
+    build.prepare(["allocator", "copies"] if COPIES in parts else ["allocator"])
+    found = {part: _fault_of(starts[part]) for part in parts}
+    if all((faults | found).values()):
+        raise RuntimeError(_describe(found))
+    return found
 
 
 def _fault_of(start: Callable[[], None]) -> str | None:

@@ -1,6 +1,7 @@
 """PyTorch's `DataLoader`, with batches that workers write straight into pinned memory."""
 
 import inspect
+import sys
 import warnings
 from typing import Any, TypeVar
 
@@ -11,6 +12,7 @@ from . import route
 
 T = TypeVar("T", covariant=True)
 _INIT = inspect.signature(dataloader.DataLoader.__init__)
+_has_said_it_needs_linux = False
 
 
 class DataLoader(dataloader.DataLoader[T]):
@@ -18,6 +20,8 @@ class DataLoader(dataloader.DataLoader[T]):
 
     Workers collate into shared memory, which with `pin_memory=True` is pinned too. A batch's memory is reused
     once every view of it has died and its `non_blocking` copies have ended.
+
+    That takes Linux. Elsewhere this is PyTorch's own loader, and the first one that has workers says so.
 
     Args:
         limit: The most memory that the loader may hold for batches, as for `Pool`. Batches beyond it take
@@ -48,6 +52,12 @@ class DataLoader(dataloader.DataLoader[T]):
         return receiver.consumer.pool.stats() if receiver else {}
 
     def __iter__(self) -> Any:
+        global _has_said_it_needs_linux
+        if sys.platform != "linux":
+            if self.num_workers and not _has_said_it_needs_linux:
+                _has_said_it_needs_linux = True
+                warnings.warn("pinpool leaves loaders to PyTorch: its own need Linux", stacklevel=2)
+            return super().__iter__()
         vars(self).setdefault("_pinpool_keeper", route.Keeper())
         try:
             route.watch()

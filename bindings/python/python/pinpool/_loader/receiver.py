@@ -3,7 +3,6 @@
 import functools
 import os
 import pickle
-import sys
 import threading
 import types
 import warnings
@@ -34,8 +33,6 @@ class Receiver:
     """Its memory starts unpinned, since a worker that is forked after CUDA has started cannot use CUDA."""
 
     def __init__(self, settings: _native.Settings, pins: bool, is_cache: bool) -> None:
-        if sys.platform != "linux":
-            raise RuntimeError("sharing pinned memory needs Linux")
         self.consumer = _native.Consumer(settings, is_cache)
         self.process, self.awaits_gpu = os.getpid(), pins
         # Why a tensor first took PyTorch's own route, and whether the user has been told.
@@ -72,7 +69,7 @@ class Receiver:
             self.consumer.revoke(getattr(worker, "pid", None) or 0)
 
     @functools.cached_property
-    def unpinned(self) -> _native.Unpinned:
+    def unpinned(self) -> "_native.Unpinned":
         return self.consumer.map_unpinned()
 
     def open(self, token: bytes, is_pinned: bool) -> torch.Tensor:

@@ -1,4 +1,8 @@
-"""Finding the file behind a mapped weight, so that it can be read from there. That takes Linux's /proc."""
+"""Finding the file behind a mapped weight, so that it can be read from there. That takes Linux's /proc.
+
+Elsewhere no file is found, so a mapped weight is copied as any other is, and its file is let go. That suits
+Windows, which reserves memory for all of a private mapping, and lets nobody remove or empty a mapped file.
+"""
 
 import bisect
 import contextlib
@@ -6,6 +10,7 @@ import dataclasses
 import functools
 import mmap
 import os
+import sys
 import weakref
 from typing import Any
 
@@ -100,7 +105,9 @@ class Mappings:
 
     @functools.cached_property
     def regions(self) -> list[Region]:
-        found = []
+        found: list[Region] = []
+        if sys.platform != "linux":
+            return found
         with contextlib.suppress(OSError), open("/proc/self/maps", "rb") as lines:
             for span, mode, offset, _, inode, *path in (line.rstrip(b"\n").split(None, 5) for line in lines):
                 if int(inode) and path and mode[1::2] != b"ws" and not path[0].endswith(b" (deleted)"):

@@ -26,7 +26,8 @@ _OURS = (
     os.path.join("_offload", f"{name}.py")
     for name in ("attach", "uses", "link", "stores", "mapped", "errand")
 )
-_WAITING = ("threading.py", "queue.py", "selectors.py", "connection.py", "futures/thread.py", *_OURS)
+_FUTURES = os.path.join("futures", "thread.py")
+_WAITING = ("threading.py", "queue.py", "selectors.py", "connection.py", _FUTURES, *_OURS)
 # How long a new name is waited out, and a new view: far longer than an operation takes, even on a busy
 # machine. A program names all weights at once, so that is paid once. Views are paid for by each layer.
 _FOR_A_NAME, _FOR_A_VIEW, _LOOKS = 0.5, 0.03, 30
@@ -164,6 +165,7 @@ def _may_be_busy(thread: int, frame: types.FrameType) -> bool:
     try:
         used, now = time.clock_gettime(_clock_of(thread)), time.monotonic()
     except (AttributeError, OSError, StopIteration):
+        # Windows and macOS have no such clock. That only makes a new name or view wait its time out.
         return True
     if _clocks.get(thread, (None,))[0] != used:
         _clocks[thread] = used, now

@@ -255,6 +255,8 @@ extern "C" __attribute__((visibility("default"))) void pinpool_attach(const void
 #endif
   auto unlock = [] { Allocator::get().mutex.unlock(); };
   pthread_atfork([] { Allocator::get().mutex.lock(); }, unlock, unlock);
+  // PyTorch publishes the pointer by a plain store, which on Arm could pass those above.
+  std::atomic_thread_fence(std::memory_order_release);
   at::setHostAllocator(at::kCUDA, &self, 1);
 }
 

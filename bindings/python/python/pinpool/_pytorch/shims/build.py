@@ -5,6 +5,7 @@ import ctypes
 import functools
 import logging
 import os
+import platform
 import shlex
 import shutil
 import sys
@@ -86,7 +87,7 @@ def _try(step: Callable[[Path], bool], name: str) -> bool:
 def _load(source: Path) -> bool:
     """If there is no library to load, it raises unless compiling one could work."""
     check_pytorch()
-    prebuilt = PREBUILT / compiler.file_name(source, torch.__version__, torch.version.git_version)
+    prebuilt = PREBUILT / _file_name(source)
     for path, where in [(prebuilt, "prebuilt"), (_cached(source), "compiled here")]:
         with contextlib.suppress(OSError):
             if compiler.is_intact(path.read_bytes()):
@@ -97,11 +98,17 @@ def _load(source: Path) -> bool:
     return source in _compiled
 
 
+def _file_name(source: Path, location: str = "") -> str:
+    return compiler.file_name(
+        source, torch.__version__, torch.version.git_version, platform.machine(), location
+    )
+
+
 def _cached(source: Path) -> Path:
     usual = Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "torch_extensions")
     # Conda's builds do not know their commit, so their place and their full version tell them apart.
     location = f"{torch.__file__} {torch.__version__}"
-    name = compiler.file_name(source, torch.__version__, torch.version.git_version, location)
+    name = _file_name(source, location)
     return Path(os.environ.get("TORCH_EXTENSIONS_DIR") or usual, name).absolute()
 
 

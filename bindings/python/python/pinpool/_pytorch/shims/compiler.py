@@ -1,7 +1,6 @@
 """How a shim is compiled and named. `build-wheel` shares this module, so it must not import PyTorch."""
 
 import hashlib
-import os
 import subprocess
 from collections.abc import Sequence
 from pathlib import Path
@@ -15,13 +14,13 @@ _FLAGS = ["-std=c++2a", "-O2", "-DNDEBUG", "-shared", "-fPIC", "-fvisibility=hid
 PYTORCH_LIBRARIES = ["c10", "torch_cpu"]
 
 
-def file_name(source: Path, version: str, commit: str, location: str = "") -> str:
+def file_name(source: Path, version: str, commit: str, machine: str, location: str = "") -> str:
     """The name of the library that this source gives for this PyTorch, and for no other.
 
     The builds of one release for the CPU and for each CUDA have the same layouts, so they share a name.
     """
     release = version.split("+")[0]
-    build = " ".join([release, commit, location, os.uname().machine, *_FLAGS])
+    build = " ".join([release, commit, location, machine, *_FLAGS])
     digest = hashlib.sha256(build.encode() + source.read_bytes()).hexdigest()[:16]
     return f"pinpool_shim_{source.stem}-{release}-{digest}.so"
 

@@ -47,6 +47,8 @@ bool stage(at::TensorIterator& pair, size_t bytes, bool non_blocking) {
 }
 
 void copy(at::TensorIterator& pair, bool non_blocking) {
+  // PyTorch found this function by a plain load. On Arm, `hooks` and `stock` could be read before that.
+  std::atomic_thread_fence(std::memory_order_acquire);
   const size_t bytes = pair.numel() * pair.element_size(0);
   if (bytes < SHORTEST || !stage(pair, bytes, non_blocking)) stock(pair, non_blocking);
 }
