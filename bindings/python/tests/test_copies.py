@@ -2,6 +2,7 @@
 
 import os
 import pathlib
+import sys
 import textwrap
 
 import pytest
@@ -12,7 +13,9 @@ pytestmark = [
     needs_shims,
     pytest.mark.skipif(not hasattr(DRIVER, "sim_control"), reason="it needs the stand-in driver"),
     pytest.mark.skipif(torch.backends.cuda.is_built(), reason="it needs a PyTorch without CUDA"),
-    pytest.mark.skipif(len(os.sched_getaffinity(0)) < 2, reason="one core stages nothing"),
+    pytest.mark.skipif(
+        sys.platform == "linux" and len(os.sched_getaffinity(0)) < 2, reason="one core stages nothing"
+    ),
 ]
 
 

@@ -5,12 +5,12 @@ from ctypes import CFUNCTYPE, POINTER, Structure, byref, c_bool, c_char_p, c_int
 import numpy as np
 import pinpool
 import pytest
-from conftest import DRIVER, HERE, ShutStream, needs_driver, run
+from conftest import DRIVER, HERE, ShutStream, needs_driver, needs_shims, run
 from pinpool import _native
 from pinpool._pools import owner
 
 MIB = 1 << 20
-pytestmark = needs_driver
+pytestmark = [needs_shims, needs_driver]
 
 
 class Failure(Structure):
