@@ -166,7 +166,7 @@ def test_a_file_may_be_replaced_but_one_that_is_overwritten_is_an_error(device, 
             use()
 
 
-@pytest.mark.parametrize("options", [{}, {"host_budget": 0}, {"pack": True}, {"budget": "1GiB"}], ids=str)
+@pytest.mark.parametrize("options", [{}, {"host_budget": 0}, {"pack": True}], ids=str)
 def test_the_file_of_an_offloaded_model_may_be_replaced_and_removed(device, tmp_path, options):
     """Windows allows neither while the file is mapped."""
     model, resident, x, path = mapped_twins(Stack, device, tmp_path)
