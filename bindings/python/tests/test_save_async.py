@@ -220,8 +220,10 @@ def obstruct(path):
     import resource
     resource.setrlimit(resource.RLIMIT_FSIZE, (1 << 20, 1 << 20))
     return io.BytesIO()
+def kind_of(error):
+    return type(error).__name__ if sys.platform == "win32" else error.errno
 """
-OBSTRUCTED = str(errno.EACCES if IS_WINDOWS else errno.EFBIG)
+OBSTRUCTED = "PermissionError" if IS_WINDOWS else str(errno.EFBIG)
 
 FULL_DISK = f"""{OBSTRUCT}
 import atexit, logging, multiprocessing, time, torch, pinpool.torch
@@ -232,7 +234,7 @@ def next_save_raises():
     try:
         save()
     except OSError as error:
-        print(error.errno), obstacle.close(), pinpool.torch.save_async(1, "large.pt")
+        print(kind_of(error)), obstacle.close(), pinpool.torch.save_async(1, "large.pt")
 def in_a_child():
     child = multiprocessing.get_context("fork").Process(target=save)
     child.start(), child.join(), print(child.exitcode)
@@ -333,7 +335,7 @@ def test_a_failure_reaches_the_future_and_the_log_and_the_older_file_stays(tmp_p
         logging.basicConfig(stream=sys.stdout, format="%(levelname)s")
         pinpool.torch.save_async({"a": torch.ones(3)}, sys.argv[1]).result()
         obstacle = obstruct(sys.argv[1])
-        print(pinpool.torch.save_async({"a": torch.ones(1 << 20)}, sys.argv[1]).exception().errno)
+        print(kind_of(pinpool.torch.save_async({"a": torch.ones(1 << 20)}, sys.argv[1]).exception()))
     """
     assert run(OBSTRUCT + textwrap.dedent(program), name, cwd=tmp_path).split() == ["ERROR", OBSTRUCTED]
     assert os.listdir(tmp_path) == [name] and load(tmp_path / name)["a"].tolist() == [1, 1, 1]
