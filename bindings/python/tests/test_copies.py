@@ -2,16 +2,20 @@
 
 import os
 import pathlib
+import sys
 import textwrap
 
 import pytest
-from conftest import DRIVER, HERE, run
+from conftest import DRIVER, HERE, needs_shims, run
 
 torch = pytest.importorskip("torch")
 pytestmark = [
+    needs_shims,
     pytest.mark.skipif(not hasattr(DRIVER, "sim_control"), reason="it needs the stand-in driver"),
     pytest.mark.skipif(torch.backends.cuda.is_built(), reason="it needs a PyTorch without CUDA"),
-    pytest.mark.skipif(len(os.sched_getaffinity(0)) < 2, reason="one core stages nothing"),
+    pytest.mark.skipif(
+        sys.platform == "linux" and len(os.sched_getaffinity(0)) < 2, reason="one core stages nothing"
+    ),
 ]
 
 
