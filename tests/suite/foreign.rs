@@ -264,7 +264,7 @@ tests!(
         #[cfg(target_os = "linux")]
         {
             let (context, data) = (context(), random(2, 3 * MIB));
-            let consumer = pinpool::ipc::Consumer::unpinned(Pool::builder()).unwrap();
+            let consumer = pinpool::ipc::Consumer::unpinned(Pool::builder().limit(GIB)).unwrap();
             let kind = |lease: &Lease<u8>| pointer_info(&context, lease.as_ptr()).unwrap().kind;
             let early = consumer.pool().lease_from_slice(&data).unwrap();
             assert_ne!(kind(&early), MemoryKind::Pinned);

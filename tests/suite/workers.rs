@@ -177,7 +177,7 @@ tests!(
         }
     }
 
-    #[needs(StandIn, Fork, Proc)]
+    #[needs(StandIn, Fork, ThreadsAfterFork, Proc)]
     fn a_forked_child_gets_workers_of_its_own() {
         let (data, cores) = (random(1, LEN), thread::available_parallelism().unwrap().get());
         let packs = || {

@@ -40,7 +40,7 @@ tests!(
         send_and_leave(&std::env::var("ADDRESS").unwrap(), io::stdout(), || std::process::exit(0))
     }
 
-    #[needs(Ipc)]
+    #[needs(Ipc, Seccomp)]
     fn tokens_stay_valid_after_exit() {
         let consumer = consumer(2 * MIB);
         let variables = [("ADDRESS", consumer.address()), ("SUITE_DRIVER", "none")];

@@ -93,7 +93,7 @@ tests!(
         assert_says(&refused!(large, Error::OutOfMemory { .. }), &["ulimit -f"]);
     }
 
-    #[needs(Driver, Ipc)]
+    #[needs(Driver, Ipc, Seccomp)]
     fn where_holes_cannot_be_punched_memory_is_used_again_within_the_limit() {
         let context = context();
         forbid(libc::SYS_fallocate);

@@ -13,6 +13,8 @@ pub enum Needs {
     /// A library that the stand-in lacks.
     Gpu,
     Fork,
+    /// qemu ends a forked child of a threaded process that starts a thread.
+    ThreadsAfterFork,
     /// The right to make symbolic links.
     Links,
     /// Named pipes and devices among the files.
@@ -57,6 +59,7 @@ impl Needs {
             Needs::StandIn => (on_stand_in(), "stand-in only"),
             Needs::Gpu => (has_driver && !on_stand_in(), "GPU only"),
             Needs::Fork => (cfg!(unix), "no fork"),
+            Needs::ThreadsAfterFork => (reaches_linux, "no threads in a forked child"),
             Needs::Links => (can_link(), "no symbolic links"),
             Needs::SpecialFiles => (is_linux, "no named pipes"),
             Needs::FileLimits => (cfg!(unix), "no setrlimit"),
