@@ -3,6 +3,7 @@
 import copy
 import functools
 import io
+import tempfile
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
@@ -49,9 +50,8 @@ def inside(model, number, work):
 def collective(model):
     if not torch.distributed.is_initialized():
         backend = "cpu:gloo,cuda:nccl" if torch.cuda.is_available() else "gloo"
-        torch.distributed.init_process_group(
-            backend, store=torch.distributed.HashStore(), rank=0, world_size=1
-        )
+        store = torch.distributed.FileStore(f"{tempfile.mkdtemp()}/store", 1)
+        torch.distributed.init_process_group(backend, store=store, rank=0, world_size=1)
     [torch.distributed.all_gather([each.data], each * 2) for each in model.parameters()]
 
 
