@@ -138,7 +138,7 @@ class Housing:
             assert tenant.bundle
             tenant.bundle.store.is_cached = (room := room - tenant.in_files) >= 0
 
-    def share_out(self, mappings: Mappings, report: Callable[[], None]) -> bool:
+    def share_out(self, mappings: Mappings, report: Callable[[Tenant], None]) -> bool:
         """Returns False if the driver has refused, and so lowered the limit."""
         room, keeps_files = self.limit(), self.is_short()
         self.is_unsettled = True
@@ -146,7 +146,7 @@ class Housing:
             for tenant in sorted(self.tenants, key=self.priority):
                 if self.form_for(tenant, room) != tenant.form and self.can_move(tenant):
                     self.run(self.move, tenant, room, keeps_files, mappings)
-                    report()
+                    report(tenant)
                 # What a packed one takes is known only now.
                 tenant.granted = form = self.form_for(tenant, room)
                 room -= {Form.PLAIN: tenant.size, Form.PACKED: tenant.packed_size, Form.UNPINNED: 0}[form]
@@ -250,12 +250,16 @@ def _spare() -> float:
 
 
 @contextlib.contextmanager
-def _progress(tenants: list[Tenant]) -> Iterator[Callable[[], None]]:
-    def report() -> None:
+def _progress(tenants: list[Tenant]) -> Iterator[Callable[[Tenant], None]]:
+    waiting, total = {id(it): it.size for it in tenants if not it.bundle}, sum(it.size for it in tenants)
+    done = total - sum(waiting.values())
+
+    def report(moved: Tenant) -> None:
+        nonlocal done
+        done += waiting.pop(id(moved), 0)
         if tenants and time.monotonic() - start > _LONG:
             from tqdm.auto import tqdm
 
-            total, done = (sum(it.size for it in tenants if it.bundle or is_all) for is_all in (True, False))
             if not bars:
                 bar = tqdm(desc="offloading", total=total, initial=done, unit="B", unit_scale=True)
                 bars.append(stack.enter_context(bar))
