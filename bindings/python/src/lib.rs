@@ -77,7 +77,7 @@ type Stream = Option<(usize, usize)>;
 /// One of PyTorch's streams, by its handle.
 fn stream_of(device: usize, handle: usize) -> pinpool::Result<Arc<CudaStream>> {
     let context = RawBlocks::global().context(device)?;
-    // SAFETY: PyTorch's streams are of the primary context, and it never destroys them.
+    // SAFETY: PyTorch's streams are of the primary context, and a program keeps one while it is current.
     unsafe { borrow_stream(&context, ptr::with_exposed_provenance_mut(handle)) }
 }
 

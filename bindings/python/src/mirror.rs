@@ -51,10 +51,16 @@ impl Mirror {
 
     /// From this point of the stream, the storages' bytes are the copy.
     ///
-    /// This and `release` first call `is_safe`, and do nothing but return `false` if it does.
-    fn engage(&mut self, stream: Stream, is_safe: &Bound<'_, PyAny>) -> PyResult<bool> {
+    /// This, `release` and `take_memo` first call `is_safe`, and do nothing but return `false` if it does.
+    /// They follow all that is queued on the `others`, which then wait for them.
+    fn engage(
+        &mut self,
+        stream: Stream,
+        others: Vec<usize>,
+        is_safe: &Bound<'_, PyAny>,
+    ) -> PyResult<bool> {
         if !self.is_engaged && is_safe.call0()?.is_truthy()? {
-            compare(self.core, stream, false).map_err(exception)?;
+            compare(self.core, stream, &others, false).map_err(exception)?;
             self.point(self.core.original, self.core.copy);
             self.is_engaged = true;
         }
@@ -62,9 +68,14 @@ impl Mirror {
     }
 
     /// From this point of the stream, they are the original, which has all that was written to the copy.
-    fn release(&mut self, stream: Stream, is_safe: &Bound<'_, PyAny>) -> PyResult<bool> {
+    fn release(
+        &mut self,
+        stream: Stream,
+        others: Vec<usize>,
+        is_safe: &Bound<'_, PyAny>,
+    ) -> PyResult<bool> {
         if self.is_engaged && is_safe.call0()?.is_truthy()? {
-            let written = compare(self.core, stream, true);
+            let written = compare(self.core, stream, &others, true);
             self.leave();
             written.map_err(exception)?;
         }
@@ -86,12 +97,14 @@ impl Mirror {
     fn take_memo(
         &self,
         stream: Stream,
-        digests: u64,
+        others: Vec<usize>,
         is_safe: &Bound<'_, PyAny>,
+        digests: u64,
     ) -> PyResult<bool> {
         let is_safe = is_safe.call0()?.is_truthy()?;
         if is_safe {
-            compare(pinpool::Mirror { digests, ..self.core }, stream, false).map_err(exception)?;
+            compare(pinpool::Mirror { digests, ..self.core }, stream, &others, false)
+                .map_err(exception)?;
         }
         Ok(is_safe)
     }
@@ -129,15 +142,26 @@ impl Mirror {
     }
 }
 
-fn compare(mirror: pinpool::Mirror, stream: Stream, writes_back: bool) -> Result<()> {
+fn compare(
+    mirror: pinpool::Mirror,
+    stream: Stream,
+    others: &[usize],
+    writes_back: bool,
+) -> Result<()> {
     let pinpool::Mirror { original, copy, bytes, digests } = mirror;
     let at = |address: u64| ptr::with_exposed_provenance_mut::<u8>(address as usize);
     // SAFETY: the caller keeps the copy and the memo, and has ordered the copy's uses on this stream. Only
     // writing back touches the original, which the caller has by then. All three are apart.
     unsafe {
-        match stream.map(|(device, stream)| stream_of(device, stream)).transpose()? {
-            Some(stream) if writes_back => mirror.write_back(&stream)?,
-            Some(stream) => mirror.remember(&stream)?,
+        match stream {
+            Some((device, stream)) => {
+                let stream = stream_of(device, stream)?;
+                let others: Vec<_> =
+                    others.iter().map(|&it| stream_of(device, it)).collect::<Result<_>>()?;
+                others.iter().try_for_each(|other| pinpool::Mirror::order(other, &stream))?;
+                if writes_back { mirror.write_back(&stream) } else { mirror.remember(&stream) }?;
+                others.iter().try_for_each(|other| pinpool::Mirror::order(&stream, other))?;
+            }
             None if writes_back => {
                 let tiles =
                     |all| slice::from_raw_parts(at(all), bytes).chunks(pinpool::Mirror::TILE);

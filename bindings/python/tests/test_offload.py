@@ -404,8 +404,6 @@ def test_a_forked_child_may_collect_a_dropped_model(device):
 
 
 def test_neither_many_orders_nor_many_layers_cost_more_than_their_share(monkeypatch):
-    # Waiting out one of pytest's own threads would make calls by the clock.
-    monkeypatch.setattr("pinpool._offload.watch._may_be_busy", lambda *_: False)
     # On a slow machine, the progress bar would show for only one of the two sizes.
     monkeypatch.setattr("pinpool._offload.housing._LONG", 0)
     model, x, draw = Stack(40, 8), torch.ones(8), random.Random(0)

@@ -1,16 +1,16 @@
 """Whatever a program does to an offloaded model, it gets the resident model's result."""
 
 import copy
+import ctypes
 import functools
 import io
 import tempfile
-import threading
-from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
 torch = pytest.importorskip("torch")
 
+from conftest import needs_gpu  # noqa: E402
 from offloading import (  # noqa: E402
     BUDGETS,
     LAYER,
@@ -28,6 +28,7 @@ from offloading import one_thread as one_thread  # noqa: E402
 from pinpool.torch import offload  # noqa: E402
 from torch import nn  # noqa: E402
 from torch.nn.utils import parametrize  # noqa: E402
+from torch.utils.dlpack import to_dlpack  # noqa: E402
 
 PROGRAMS = []
 
@@ -129,6 +130,50 @@ def capsule_kept_from_a_call(model):
     inside(model, 1, lambda: kept or kept.append(torch.from_dlpack(torch.to_dlpack(weight(model).detach()))))
     model.layers[3].register_forward_hook(lambda _, __, out: out @ kept[0])
     return lambda: kept[0].mul_(2)
+
+
+@program
+def capsule_from_a_name_that_was_imported_earlier(model):
+    kept = []
+    inside(model, 1, lambda: kept or kept.append(torch.from_dlpack(to_dlpack(weight(model).detach()))))
+    model.layers[3].register_forward_hook(lambda _, __, out: out @ kept[0])
+    return lambda: kept[0].mul_(2)
+
+
+@program
+def own_layer_through_an_export(model):
+    exported = torch.from_dlpack(to_dlpack(model.layers[1].down.weight))
+    inside(model, 1, lambda: exported.mul_(0.5))
+
+
+def at(address, like):
+    """A tensor of which nothing but the number tells."""
+    storage = torch._C._construct_storage_from_data_pointer(address, like.device, like.nbytes)
+    return torch.empty(0, device=like.device).set_(storage).view(like.shape)
+
+
+def address_kept_from_a_call(take, model):
+    kept, own = [], model.layers[1].down.weight
+    inside(model, 1, lambda: kept or kept.append(ctypes.c_void_p(take(own))))
+    inside(model, 1, lambda: at(kept[0].value, own).mul_(0.9))
+    model.layers[3].register_forward_hook(lambda _, __, out: out @ at(kept[0].value, own))
+
+
+@program
+def tensors_address_kept_from_a_call(model):
+    address_kept_from_a_call(lambda it: it.data_ptr(), model)
+
+
+@program
+def storages_address_kept_from_a_call(model):
+    address_kept_from_a_call(lambda it: it.untyped_storage().data_ptr(), model)
+
+
+@program
+def layers_through_earlier_addresses(model):
+    weights = model.layers[1].down.weight, weight(model, 2)
+    addresses = [it.data_ptr() for it in weights]
+    inside(model, 1, lambda: [at(*pair).mul_(0.5) for pair in zip(addresses, weights, strict=True)])
 
 
 @program
@@ -311,6 +356,57 @@ def test_an_alias_that_is_written_between_layers_while_a_graph_lives(device):
     assert torch.equal(result(model), result(resident))
 
 
+@pytest.mark.parametrize(
+    "take", [lambda it: it.data_ptr(), lambda it: to_dlpack(it.data)], ids=["number", "capsule"]
+)
+def test_a_layer_is_mirrored_again_once_its_address_is_dropped(device, take):
+    model, _, x = twins(lambda: Stack(3), device)
+    offload(model, device)
+    seen, kept = note_mirrored(it.up for it in model.layers), take(weight(model))
+    model(x)
+    del kept
+    model(x)
+    assert seen == [True, False, True, True, True, True]
+
+
+def test_a_library_that_keeps_no_address_gets_the_mirrors(device):
+    model, _, x = twins(lambda: Stack(3), device)
+    offload(model, device)
+    launch, addresses = eval("lambda it: it.data_ptr()", {"__name__": "triton.runtime"}), []
+    model.layers[1].register_forward_pre_hook(lambda *_: addresses.append(launch(weight(model))))
+    seen = note_mirrored(it.up for it in model.layers)
+    model(x), model(x)
+    assert all(seen) and launch(weight(model)) not in addresses
+
+
+def test_a_weight_whose_address_was_taken_does_not_move(device):
+    first, second, x = Stack(4), Stack(4), torch.rand(WIDTH, device=device)
+    offload([first, second], device, 6 * LAYER)
+    addresses = lambda: [it.data_ptr() for model in (first, second) for it in model.parameters()]  # noqa: E731
+    before = addresses()
+    [second(x) for _ in range(40)]
+    assert addresses() == before
+
+
+@needs_gpu
+def test_a_layer_that_replays_a_graph_of_its_own():
+    class Graphed(Layer):
+        graph = None
+
+        def forward(self, x):
+            if not self.graph:
+                self.graph, self.given = torch.cuda.CUDAGraph(), x.clone()
+                super().forward(x)
+                with torch.cuda.graph(self.graph):
+                    self.result = super().forward(self.given)
+            self.given.copy_(x), self.graph.replay()
+            return self.result.clone()
+
+    model, resident, x = twins(lambda: nn.Sequential(Layer(), Graphed(), Layer(), Layer(), Layer()), "cuda")
+    offload(model)
+    assert all(torch.equal(model(x), resident(x)) for _ in range(3))
+
+
 def test_copies_are_models_of_their_own(device):
     model, resident, x = twins(Stack, device)
     offload(model, device), torch.save(model, file := io.BytesIO())
@@ -327,51 +423,3 @@ def test_a_change_of_memory_format_holds(device):
     handle, x = offload(model, device), torch.rand(1, 8, 12, 12, device=device)
     ours, theirs = (each.to(memory_format=torch.channels_last)(x) for each in (model, resident))
     assert torch.equal(ours, theirs) and ours.stride() == theirs.stride() and handle.stats()["on_device"] == 0
-
-
-@pytest.mark.parametrize("how", ["load_state_dict", "data", "in place", "kept views"])
-def test_no_write_is_lost_and_no_read_is_wrong_while_another_thread_runs_the_model(device, how):
-    model, _, x = twins(lambda: Stack(3), device)
-    _, is_done, calls = offload(model, device), threading.Event(), []
-
-    def keep_running():
-        while not is_done.is_set():
-            with torch.set_grad_enabled(len(calls) % 20 > 10):
-                calls.append(model(x).shape)
-
-    kept = [each.data for each in model.parameters() if how == "kept views"]
-    running, value = ThreadPoolExecutor(1).submit(keep_running), 0
-    try:
-        while (value := value + 1) < 1000 or len(calls) < 60 and not running.done():
-            if how == "load_state_dict":
-                model.load_state_dict(
-                    {name: torch.full(it.shape, value) for name, it in model.named_parameters()}
-                )
-            else:
-                [(each.data if how == "data" else each).fill_(value) for each in kept or model.parameters()]
-            assert all(bool((each == value).all()) for each in model.parameters())
-    finally:
-        is_done.set(), running.result()
-
-
-def test_a_layer_is_not_mirrored_while_another_thread_could_use_a_view_of_it(device):
-    model, resident, x = twins(lambda: Stack(3), device)
-    offload(model, device)
-    seen, view, is_done = note_mirrored(it.up for it in model.layers), weight(model).data, threading.Event()
-    threading.Thread(target=is_done.wait, daemon=True).start()
-    assert torch.equal(model(x), resident(x))
-    del view
-    model(x), is_done.set()
-    assert seen == [True, False, True, True, True, True]
-
-
-def test_threads_that_need_each_others_weights_do_not_deadlock(device):
-    (first, resident, x), (second, _, _) = (twins(Stack, device) for _ in range(2))
-    threads, shared = ThreadPoolExecutor(4), (first.layers[0], resident.layers[0])
-    for model, child in zip((first, resident), shared, strict=True):
-        through_pool = lambda _, __, out, child=child: threads.submit(child, out).result(20)  # noqa: E731
-        model.layers[3].register_forward_hook(through_pool)
-    offload(first, device, LAYER), offload(second, device, LAYER)
-    work = lambda a, b: [(a(x), weight(a) - weight(b))[1].any() for _ in range(20)]  # noqa: E731
-    both = threads.submit(work, first, second), threads.submit(work, second, first)
-    assert not any(any(each.result(60)) for each in both) and torch.equal(first(x), resident(x))

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use cudarc::driver::CudaStream;
 
-use super::{Scope, code::Code};
+use super::{Event, Scope, code::Code};
 use crate::base::{error::Result, sizes::KIB};
 
 const THREADS: u32 = 256;
@@ -26,6 +26,13 @@ pub struct Mirror {
 impl Mirror {
     /// How many bytes share a digest, and so are written back together.
     pub const TILE: usize = 64 * KIB;
+
+    /// Holds back later work on `then` until all that is queued on `first` has ended.
+    pub fn order(first: &Arc<CudaStream>, then: &Arc<CudaStream>) -> Result<()> {
+        let (event, scope) = (Event::new(first.context())?, Scope::enter(first.context())?);
+        event.get().record(first, &scope)?;
+        Ok(event.get().hold_back(then, &scope)?)
+    }
 
     /// Notes what the copy holds at this point of the stream.
     ///

@@ -11,7 +11,7 @@ from torch import nn
 
 from .._pytorch.private import modules
 from .._pytorch.private.storages import plainly
-from . import attach, layers, moving, state, stores, uses, weights
+from . import addresses, attach, layers, moving, state, stores, uses, weights
 from .census import Census, Changes, Subject, offloaded
 from .homes import Bundle, is_home
 from .housing import Housing
@@ -107,6 +107,9 @@ class Arrangement:
             if layer.kind == Kind.EXPERTS and parents:
                 stacked = (len(each) for each in layer.module.parameters(recurse=False) if each.dim() > 2)
                 experts[parents[-1]] += next(stacked, 1)
+        if stages:
+            addresses.watch()
+            streamer.link.streams.start()
         streamer.assign(stages, dict(below), self.budget - self.figures.staying)
 
         for module in {*subject.members, *census.parts}:

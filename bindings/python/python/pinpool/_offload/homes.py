@@ -140,12 +140,15 @@ class Bundle:
     def has_its_leaves(self) -> bool:
         return all(map(operator.is_, map(torch.Tensor.untyped_storage, self.leaves), self.own_storages))
 
+    def is_held(self) -> bool:
+        """Whether C++ has one of its tensors, as autograd and DLPack do."""
+        return any(private.tensor_count(leaf) > 1 for leaf in self.leaves + self.views())
+
     def can_stow(self) -> bool:
         """Whether nothing could reach its weights but through tensors that can be guarded."""
-        is_held = any(private.tensor_count(leaf) > 1 for leaf in self.leaves + self.views())
         is_viewed = self.unknown_users() > len(self.leaves) or self.store.has_host_views()
         is_here = all(map(home, self.storages)) and self.has_its_leaves()
-        return is_here and not (is_held or is_viewed or self.store.is_fixed)
+        return is_here and not (self.is_held() or is_viewed or self.store.is_fixed or self.store.is_claimed())
 
     def guard(self) -> None:
         for tensor in self.leaves + self.tops + self.views():

@@ -6,7 +6,6 @@ import enum
 import functools
 import math
 import time
-import weakref
 from collections.abc import Callable, Container, Iterator
 from typing import Any
 
@@ -186,8 +185,8 @@ class Housing:
             return not bundle.store.has_host_views()
         if bundle.can_stow():
             bundle.guard()
-            Users(bundle, weakref.WeakSet()).when_gone(lambda is_safe: is_safe())
-        return bundle.can_stow()
+            return Users(bundle).are_gone() and bundle.can_stow()
+        return False
 
     def run(self, move: Callable[..., None], *arguments: Any) -> None:
         stores.synchronize(self.device)

@@ -11,10 +11,12 @@ from typing import Any
 import torch
 
 from .. import _native
+from .._pytorch.private.current_stream import Unheard
 from . import stores
 from .errand import Errand
 from .homes import Bundle
 from .stores import Part
+from .streams import Streams
 
 
 class HostStream:
@@ -35,7 +37,8 @@ class Link:
 
     def __init__(self, device: torch.device) -> None:
         self.device, self.process = device, os.getpid()
-        self.stream: Any = torch.cuda.Stream(device) if device.type == "cuda" else HostStream()
+        self.stream: Any = Unheard(device) if device.type == "cuda" else HostStream()
+        self.streams = Streams(device)
         self.staging: Errand | None = None
 
     def current(self) -> Any:
@@ -47,13 +50,15 @@ class Link:
     def is_capturing(self) -> bool:
         return self.device.type == "cuda" and torch.cuda.is_current_stream_capturing()
 
+    def is_idle(self) -> bool:
+        return self.device.type != "cuda" or bool(self.stream.query())
+
     def upload(self, memory: torch.Tensor, host: torch.Tensor) -> None:
         """Packed bytes are shorter than the memory, and go to its end."""
         memory = memory[-len(host) :]
         if self.device.type != "cuda":
             memory.copy_(host)
             return
-        # This guard is written in C++, so Ctrl-C cannot leave the program on our stream.
         with self.stream:
             memory.copy_(host, non_blocking=True)
 
@@ -97,6 +102,9 @@ class Mirror:
     def upload(self) -> None:
         # Queued work may still use this memory, or write the weights at home.
         store, free = self.bundle.store, self.streams[0].record_event
+        with self.link.streams.lock:
+            for other in self.link.streams.gather(self.streams[0]):
+                self.streams[0].wait_stream(other)
         if store.plain is not None:
             self.send(self.memory, store.plain, free())
         elif self.packed:
@@ -126,24 +134,22 @@ class Mirror:
         return stream
 
     def engage(self, is_safe: Callable[[], bool]) -> bool:
-        stream = self.prepare()
+        self.prepare()
         if not self.switch.is_engaged and not self.bundle.is_plain:
             self.most_users = self.bundle.unknown_users()
-        if not self.switch.engage(self.link.handle(stream), is_safe):
+        if not self.in_order(self.switch.engage, is_safe):
             return False
-        # Another stream that joins in must not write before the digests are taken.
-        self.ready = stream.record_event()
         if not self.bundle.is_plain:
             self.bundle.open()
         return True
 
     def release(self, is_safe: Callable[[], bool]) -> bool:
-        return self.after_all_streams(lambda stream: self.switch.release(stream, is_safe))
+        return self.in_order(self.switch.release, is_safe)
 
     def examine(self, is_safe: Callable[[], bool]) -> bool:
         """Starts to find out whether anything has written to it, which `is_written` then tells."""
         memo = torch.empty_like(self.memo)
-        if not self.after_all_streams(lambda stream: self.switch.take_memo(stream, memo.data_ptr(), is_safe)):
+        if not self.in_order(self.switch.take_memo, is_safe, memo.data_ptr()):
             return False
         self.answer = memo.ne(self.memo).any().to("cpu", non_blocking=True)
         self.ready = self.link.current().record_event()
@@ -154,16 +160,14 @@ class Mirror:
             self.ready.synchronize()
         return bool(self.answer)
 
-    def after_all_streams(self, step: Callable[[tuple[int, int] | None], bool]) -> bool:
-        stream = self.link.current()
-        others = [other for other in self.streams if other != stream]
-        for other in others:
-            stream.wait_event(other.record_event())
-        if not step(self.link.handle(stream)):
-            return False
-        self.ready = stream.record_event()
-        for other in others:
-            other.wait_event(self.ready)
+    def in_order(self, step: Callable[..., bool], *arguments: object) -> bool:
+        """On all of the program's streams, the step follows the earlier work and precedes the later."""
+        stream, streams = self.link.current(), self.link.streams
+        with streams.lock:
+            others = {it.cuda_stream for it in (*streams.gather(stream), *self.streams) if it != stream}
+            if not step(self.link.handle(stream), list(others), *arguments):
+                return False
+            self.ready = streams.latest = stream.record_event()
         return True
 
     def close(self) -> None:

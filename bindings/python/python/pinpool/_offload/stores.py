@@ -6,7 +6,7 @@ import itertools
 import os
 import sys
 import weakref
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import numpy as np
@@ -134,6 +134,17 @@ def _current_stream(tensor: torch.Tensor) -> Stream:
     )
 
 
+class Claim:
+    """While it is true, something may use a bundle at home, and so that gets no mirror."""
+
+    def __init__(self) -> None:
+        self.is_being_made = True
+        self.lasts: Callable[[], bool] = bool
+
+    def __bool__(self) -> bool:
+        return self.is_being_made or self.lasts()
+
+
 class Store:
     """The bytes of one bundle, which are `plain`, or else `packed`, or else only in `parts`.
 
@@ -157,6 +168,8 @@ class Store:
         self.views: weakref.WeakValueDictionary[int, torch.Tensor] = weakref.WeakValueDictionary()
         # Whether something may have kept an address, which must then last; and what that may point into.
         self.is_fixed, self.former = False, list[object]()
+        # Whether it may never have a mirror again, and what keeps it from one for now.
+        self.stays_home, self.claims = False, list[Claim]()
         # Whether its files are to be read through the page cache.
         self.is_cached = True
 
@@ -176,6 +189,17 @@ class Store:
 
     def has_host_views(self) -> bool:
         return storages.users(self.host_storages) > 0
+
+    def is_claimed(self) -> bool:
+        while self.claims and not self.claims[-1]:
+            self.claims.pop()
+        return self.stays_home or bool(self.claims)
+
+    def add_claim(self, claim: Claim) -> None:
+        """Each time that there are twice as many, it drops those that have ended."""
+        if len(self.claims).bit_count() == 1:
+            self.claims = list(filter(None, self.claims))
+        self.claims.append(claim)
 
     def has_unknown_host_views(self) -> bool:
         """Such as a slice, or an array of NumPy."""

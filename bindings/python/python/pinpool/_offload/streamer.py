@@ -78,6 +78,8 @@ class Streamer:
         self.users: dict[Bundle, Users] = {}
         self.expected: list[Bundle] = []
         self.steps = 0
+        # Whether the link had nothing left to do when the latest stowed layer's work ended.
+        self.is_link_ahead = False
         # Whether the latest router had so many tokens that its experts are mirrored. Each way has its order.
         self.is_crowded = False
         self.orders = {False: Order(), True: Order()}
@@ -91,8 +93,7 @@ class Streamer:
     def assign(self, stages: list[Stage], firsts: dict[Hashable, list[Stage]], room: int) -> None:
         """`firsts` has the stages below each scope. No mirror may be left."""
         self.stages, self.room = {stage.key: stage for stage in stages}, room
-        together: weakref.WeakSet[Users] = weakref.WeakSet()
-        self.users = {bundle: Users(bundle, together) for stage in stages for bundle in stage.bundles}
+        self.users = {bundle: Users(bundle) for stage in stages for bundle in stage.bundles}
         for is_crowded, order in self.orders.items():
             keys = [stage.key for stage in stages if is_crowded or not stage.is_in_place]
             order.guesses = {(key, False): (after, False) for key, after in zip(keys, keys[1:], strict=False)}
@@ -222,7 +223,8 @@ class Streamer:
         if bundle not in self.mirrors:
             self.watch(bundle)
             # An operation that started before the tripwire was set must end before the upload.
-            self.users[bundle].when_gone(lambda is_safe: is_safe())
+            if not self.users[bundle].are_gone():
+                return self.stop_watching(bundle)
             self.mirrors[bundle] = Mirror(bundle, self.link)
             self.count()
             self.figures.uploaded += bundle.size
@@ -256,16 +258,21 @@ class Streamer:
         """A stowed bundle has no home to write to, so the host waits to hear whether it needs one."""
         if (bundle := mirror.bundle).is_plain:
             return
+        # An operation that has passed the guards must end before the storages are shut.
         bundle.guard()
+        self.users[bundle].when_gone(lambda is_safe: is_safe())
+        bundle.shut()
         self.users[bundle].when_gone(mirror.examine)
-        # This keeps the GPU at work until the next layer's kernels are queued.
-        for following in (self.mirrors[it] for it in self.expected[:1] if it in self.mirrors):
-            if following.packed and following.is_uploaded:
-                following.prepare()
-        if mirror.is_written() or bundle.unknown_users() > mirror.most_users or not bundle.has_its_leaves():
+        following = next(map(self.mirrors.get, self.expected), None)
+        # This keeps the GPU at work until the next layer's kernels are queued. But the upload after that one
+        # then waits for the unpacking.
+        if following and following.packed and following.is_uploaded and self.is_link_ahead:
+            following.prepare()
+        is_written = mirror.is_written()
+        self.is_link_ahead = self.link.is_idle()
+        if is_written or bundle.unknown_users() > mirror.most_users or not bundle.has_its_leaves():
             self.make_plain(bundle)
         else:
-            bundle.shut()
             mirror.switch.leave()
 
     def make_plain(self, bundle: Bundle, operands: Iterable[Bundle] = (), is_for_good: bool = False) -> None:
@@ -280,12 +287,12 @@ class Streamer:
     def can_watch(self, bundle: Bundle) -> bool:
         """The tripwire does not see the program's own views. Those in autograd's graphs are only read."""
         is_seen = bool(self.cursors) or not (bundle.is_plain and bundle.is_aliased())
-        return is_seen and not bundle.store.has_host_views()
+        return is_seen and not (bundle.store.has_host_views() or bundle.store.is_claimed())
 
     def can_mirror(self, bundle: Bundle) -> bool:
         """Nothing tells of a use through an unknown host view, or of another thread's through any view."""
-        is_shared = bundle.is_plain and not self.cursors and _has_other_threads()
-        return not (is_shared and bundle.is_aliased() or bundle.store.has_unknown_host_views())
+        is_shared = bundle.is_plain and not self.cursors and _has_other_threads() and bundle.is_aliased()
+        return not (is_shared or bundle.store.has_unknown_host_views() or bundle.store.is_claimed())
 
     def close(self, bundle: Bundle) -> None:
         if bundle in self.mirrors:
@@ -332,4 +339,4 @@ streamers: "weakref.WeakSet[Streamer]" = weakref.WeakSet()
 # Dropping an event is a CUDA call, which a forked child must not make. So it keeps what it inherits.
 _inherited: list[object] = []
 if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=lambda: _inherited.extend(each.mirrors for each in streamers))
+    os.register_at_fork(after_in_child=lambda: _inherited.extend((it.mirrors, it.link) for it in streamers))

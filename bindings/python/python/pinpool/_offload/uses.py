@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from .._pytorch import layouts
-from .._pytorch.private import bypasses, exports
+from .._pytorch.private import bypasses
 from .._pytorch.private.storages import plainly
 from . import errand, guards, homes
 from .homes import Bundle, Home
@@ -21,15 +21,14 @@ _lock = threading.RLock()
 
 def listen() -> None:
     guards.listener = _Listener()
-    exports.watch(_before_export)
 
 
 class _Listener:
     def start(self) -> None:
-        _watch_bypasses()
+        _watch_rebinding()
 
     def make_plain(self, tensors: list[torch.Tensor], is_for_good: bool) -> None:
-        _make_plain(tensors, is_for_good)
+        make_plain(tensors, is_for_good)
 
     def copy_on_host(self, target: torch.Tensor, source: Any) -> bool:
         """A bundle cannot be unpinned again while the program has its `state_dict`, as many loaders do."""
@@ -45,39 +44,16 @@ class _Listener:
         is_simple = type(source) is torch.Tensor and source.dtype == target.dtype
         is_recorded = is_simple and torch.is_grad_enabled() and (target.requires_grad or source.requires_grad)
         if is_simple and not is_recorded and layouts.is_only_bytes(target):
-            _with_bundles([_store(storage := guards.storages_of(target)[0])], copy)
+            with_bundles([store_of(storage := guards.storages_of(target)[0])], copy)
         return bool(done)
 
 
 @functools.cache
-def _watch_bypasses() -> None:
+def _watch_rebinding() -> None:
     bypasses.before_rebinding(guards.before_rebinding)
-    bypasses.after_taking_address(_fix)
-    bypasses.before_capture(_before_capture)
-    bypasses.before_collectives(_before_collective)
 
 
-def _fix(storage: torch.UntypedStorage) -> None:
-    if home := homes.home(storage):
-        home.store.is_fixed = True
-
-
-def _before_capture() -> None:
-    """The graph may have the address of any plain weight, and cannot wait for an earlier upload."""
-    for streamer in list(streamers):
-        with streamer.lock:
-            if not streamer.visits:
-                streamer.clear()
-            for bundle in streamer.housing.bundles():
-                bundle.store.is_fixed |= bundle.is_plain
-
-
-def _before_collective(arguments: list[Any]) -> None:
-    if any(isinstance(each, guards.Guarded) for each in arguments):
-        _make_plain([each for each in arguments if isinstance(each, torch.Tensor)], False)
-
-
-def _store(storage: torch.UntypedStorage) -> Store | None:
+def store_of(storage: torch.UntypedStorage) -> Store | None:
     home: Home | None = getattr(storage, "_pinpool_home", None)
     return home.store if home else None
 
@@ -86,7 +62,7 @@ def store_of_host_view(storage: torch.UntypedStorage) -> Store | None:
     return getattr(storage, "_pinpool_of", lambda: None)()
 
 
-def _with_bundles(stores: Iterable[Store | None], work: Callable[[Streamer, list[Bundle]], None]) -> None:
+def with_bundles(stores: Iterable[Store | None], work: Callable[[Streamer, list[Bundle]], None]) -> None:
     """Each streamer that has any of these is given its own, under its lock."""
     for streamer in list(streamers):
         with streamer.lock:
@@ -95,43 +71,32 @@ def _with_bundles(stores: Iterable[Store | None], work: Callable[[Streamer, list
                 plainly(functools.partial(work, streamer, bundles))
 
 
-def _make_plain(tensors: list[torch.Tensor], is_for_good: bool) -> None:
+def make_plain(tensors: list[torch.Tensor], is_for_good: bool) -> None:
     storages = [storage for tensor in tensors for storage in guards.storages_of(tensor)]
-    left = _pin(set(filter(None, map(_store, storages))), is_for_good)
+    left = pin(set(filter(None, map(store_of, storages))), is_for_good)
     for storage in storages:
-        if _store(storage) in left:
+        if store_of(storage) in left:
             homes.open_at_home(storage)
     for tensor in tensors:
         if not any(map(guards.is_stowed, guards.storages_of(tensor))):
             guards.unguard(tensor)
 
 
-def _pin(stores: set[Store], is_for_good: bool) -> set[Store]:
+def pin(stores: set[Store], is_for_good: bool) -> set[Store]:
     """Returns those that have no bundle."""
 
-    def make_plain(streamer: Streamer, bundles: list[Bundle]) -> None:
+    def pin_own(streamer: Streamer, bundles: list[Bundle]) -> None:
         for bundle in bundles:
             streamer.make_plain(bundle, bundles, is_for_good)
             left.discard(bundle.store)
 
     left = set(stores)
-    _with_bundles(stores, make_plain)
+    with_bundles(stores, pin_own)
     with _lock:
         for store in left:
             if store.plain is None:
                 errand.run(store.pin, False)
     return left
-
-
-def _before_export(tensor: torch.Tensor) -> None:
-    """Another library keeps the address that it is given, so that must be the lasting one."""
-    for storage in guards.storages_of(tensor) if layouts.is_only_bytes(tensor) else ():
-        if store := _store(storage):
-            _make_plain([tensor], True)
-            send_home(store)
-        elif store := store_of_host_view(storage):
-            # What the other library gets is one more view, which keeps it so.
-            _pin({store}, False)
 
 
 def send_home(store: Store) -> None:
@@ -141,7 +106,7 @@ def send_home(store: Store) -> None:
         streamer.make_plain(bundles[0])
         streamer.close(bundles[0])
 
-    _with_bundles([store], close)
+    with_bundles([store], close)
 
 
 def host_view(storage: torch.UntypedStorage, layout: layouts.Layout) -> torch.Tensor | None:
@@ -158,7 +123,7 @@ def host_view(storage: torch.UntypedStorage, layout: layouts.Layout) -> torch.Te
             home.store.host_views[id(view)] = view
 
     views: list[torch.Tensor] = []
-    _with_bundles([_store(storage)], look)
+    with_bundles([store_of(storage)], look)
     with _lock:
         plainly(lambda: look(None, []))
     return views[0] if views else None

@@ -2,14 +2,13 @@
 
 import functools
 import itertools
+import math
 import operator
-import os
 import sys
 import threading
 import time
 import types
-import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -17,20 +16,15 @@ from torch import nn
 
 from .._pytorch import private
 from .._pytorch.private import storages
-from . import guards
+from . import guards, operands, threads
 from .homes import Bundle
 from .weights import own_class
 
-# A thread whose innermost frame is in one of these files is waiting, and is in no operation.
-_OURS = (
-    os.path.join("_offload", f"{name}.py")
-    for name in ("attach", "uses", "link", "stores", "mapped", "errand")
-)
-_FUTURES = os.path.join("futures", "thread.py")
-_WAITING = ("threading.py", "queue.py", "selectors.py", "connection.py", _FUTURES, *_OURS)
-# How long a new name is waited out, and a new view: far longer than an operation takes, even on a busy
-# machine. A program names all weights at once, so that is paid once. Views are paid for by each layer.
-_FOR_A_NAME, _FOR_A_VIEW, _LOOKS = 0.5, 0.03, 30
+# How many seconds another thread's operation is waited for, if the layer could read its weights at home
+# instead, and if it could not.
+_BRIEFLY, _AT_LENGTH = 0.1, 60.0
+
+Step = Callable[[Callable[[], bool]], bool]
 
 
 class Tripwire:
@@ -98,87 +92,88 @@ def _watched(kind: Any) -> Any:
 class Users:
     """Finds moments at which no other thread is in an operation on a bundle's weights.
 
-    PyTorch releases the GIL between reading a tensor's address and using it, but whoever does that has a name
-    for the tensor meanwhile, or a view of it. So this waits until there are only the usual numbers of both.
-    Autograd's views come and go, so several numbers of those are usual. A new name or view may be there to
-    stay, and becomes usual if it outlasts the wait.
+    PyTorch releases the GIL between reading a tensor's address and using it. So this waits for each thread
+    whose statement names one of the tensors. A statement may also get one in a way that cannot be followed,
+    such as a call. That adds a name or a view, so it is waited for only if their numbers are unusual.
     """
 
-    def __init__(self, bundle: Bundle, all_of_the_model: "weakref.WeakSet[Users]") -> None:
-        self.tensors, self.storages, self.all = bundle.leaves + bundle.tops, bundle.storages, all_of_the_model
-        self.all.add(self)
-        self.names, self.views = sys.maxsize, set[int]()
+    def __init__(self, bundle: Bundle) -> None:
+        self.bundle = bundle
+        # Autograd's views come and go, so several numbers of those are usual.
+        self.names, self.views = 0, set[int]()
+        # The threads that the last look found in the way, and since when there have been some.
+        self.suspects: list[int] = []
+        self.since = math.inf
 
-    def count(self) -> tuple[int, int, int]:
-        """The names, the views, and the sum that `unchanged` checks."""
-        counters = (
-            map(sys.getrefcount, self.tensors),
-            map(private.tensor_count, self.tensors),
-            storages.counts(self.storages),
-        )
-        # No Python runs in this call, so all three are of one moment.
-        references, holders, views = map(list, counters)
-        # PyTorch keeps one reference for all its own holders, such as autograd.
-        return sum(references) - sum(count > 1 for count in holders), sum(views), sum(references) + sum(views)
+    def are_gone(self) -> bool:
+        return self.attempt(lambda is_safe: is_safe(), _BRIEFLY)
 
-    def unchanged(self, total: int) -> Callable[[], bool]:
-        """A function for one call. It runs no Python, and so its caller keeps the GIL."""
-        counts = itertools.chain(map(sys.getrefcount, self.tensors), storages.counts(self.storages))
-        return functools.partial(any, map(total.__eq__, map(sum, [counts])))
+    def when_gone(self, step: Step) -> None:
+        if not self.attempt(step, _AT_LENGTH):
+            names = [it.name for it in threading.enumerate() if it.ident in self.suspects] or self.suspects
+            raise RuntimeError(
+                f"an offloaded layer cannot finish its call, since an operation on its weights has taken "
+                f"over {_AT_LENGTH:.0f} s in the threads {names}; have those and the model's calls take a lock"
+            )
 
-    def when_gone(self, step: Callable[[Callable[[], bool]], bool]) -> None:
+    def attempt(self, step: Step, patience: float) -> bool:
         """Tries a step until it succeeds. It is given a last check to make."""
-        start, seen = time.monotonic(), []
-        while True:
-            names, views, total = self.count()
-            frames = [frame for thread, frame in sys._current_frames().items() if _may_be_busy(thread, frame)]
-            is_alone = not frames
-            is_loading = any(_is_loading(frame, self.tensors) for frame in frames)
-            del frames
-            seen.append((names, views))
-            if is_alone:
-                self.names = names
-                self.views.add(views)
-            elif len(seen) > _LOOKS and not is_loading:
-                is_named, waited = min(seen)[0] > self.names, time.monotonic() - start
-                if waited > (_FOR_A_NAME if is_named else _FOR_A_VIEW):
-                    for each in self.all if is_named else ():
-                        each.names, each.views = sys.maxsize, set()
-                    self.names = min(seen)[0]
-                    self.views.add(min(seen)[1])
-                    start, seen = time.monotonic(), []
-            self.names = min(self.names, names)
-            if names == self.names and views in self.views and not is_loading and step(self.unchanged(total)):
-                return
-            time.sleep(5e-5)
-
-
-# For each thread, its CPU time when that last changed, and when that was seen.
-_clocks: dict[int, tuple[float, float]] = {}
-
-
-def _may_be_busy(thread: int, frame: types.FrameType) -> bool:
-    if thread == threading.get_ident() or frame.f_code.co_filename.endswith(_WAITING):
-        return False
-    if frame.f_code is private.load_module.__code__:
+        gate = threading.Lock()
+        with gate:
+            while not step(self.check()):
+                self.since = min(self.since, time.monotonic())
+                if time.monotonic() - self.since > patience:
+                    return False
+                # A thread may go from one operation straight to the next.
+                for thread in self.suspects:
+                    threads.ask(thread, "pause", functools.partial(_pass_through, gate))
+                time.sleep(5e-5)
+        self.since = math.inf
         return True
-    try:
-        used, now = time.clock_gettime(_clock_of(thread)), time.monotonic()
-    except (AttributeError, OSError, StopIteration):
-        # Windows and macOS have no such clock. That only makes a new name or view wait its time out.
-        return True
-    if _clocks.get(thread, (None,))[0] != used:
-        _clocks[thread] = used, now
-    return now - _clocks[thread][1] < _FOR_A_NAME
+
+    def check(self) -> Callable[[], bool]:
+        """A function for one call. It looks, and then runs no Python to confirm that nothing has moved."""
+        bundle, frames, seen = self.bundle, list[types.FrameType](), list[int]()
+        tensors = [*bundle.leaves, *bundle.tops, *bundle.views(), *bundle.store.host_views.values()]
+
+        def state() -> Iterator[int]:
+            counts = map(sys.getrefcount, tensors), map(private.tensor_count, tensors)
+            places = map(operator.attrgetter("f_lasti"), frames)
+            return itertools.chain(*counts, storages.counts(bundle.storages), places)
+
+        def look(_: None) -> bool:
+            frames.extend((others := threads.others()).values())
+            seen.extend(state())
+            names, holders = seen[: len(tensors)], seen[len(tensors) : 2 * len(tensors)]
+            views = seen[2 * len(tensors) :][: len(bundle.storages)]
+            # PyTorch keeps one reference for all its own holders, such as autograd.
+            numbers = sum(names) - sum(count > 1 for count in holders), sum(views)
+            is_usual = numbers[0] <= self.names and numbers[1] in self.views
+            if not is_usual or operands.LEAVES_NO_TRACE:
+                self.suspects = [it for it, frame in others.items() if self.may_use(frame, is_usual)]
+                if self.suspects:
+                    return False
+            self.names = numbers[0]
+            self.views.add(numbers[1])
+            return True
+
+        return functools.partial(all, itertools.chain(map(look, [None]), map(operator.eq, state(), seen)))
+
+    def may_use(self, frame: types.FrameType, is_usual: bool) -> bool:
+        return any(
+            self.has(it) if isinstance(it, torch.Tensor) else not is_usual for it in operands.of(frame)
+        )
+
+    def has(self, tensor: torch.Tensor) -> bool:
+        try:
+            found = guards.storages_of(tensor)
+        except (AttributeError, RuntimeError):
+            # It is half made, or is a wrapper of `torch.func`.
+            return False
+        return any(it in self.bundle.storages or it in self.bundle.store.host_storages for it in found)
 
 
-def _clock_of(thread: int) -> int:
-    """Asking for the clock of a thread that has ended could crash, so no Python runs after the look."""
-    frames = itertools.starmap(sys._current_frames, [()])
-    return next(map(time.pthread_getcpuclockid, filter(thread.__eq__, itertools.chain.from_iterable(frames))))
-
-
-def _is_loading(frame: types.FrameType, tensors: list[torch.Tensor]) -> bool:
-    """A copy from the host waits for the GPU before it writes, which can take any time."""
-    is_load = frame.f_code is private.load_module.__code__
-    return is_load and any(map(operator.is_, tensors, itertools.repeat(frame.f_locals.get("param"))))
+def _pass_through(gate: threading.Lock) -> None:
+    """The thread may hold a lock that the step needs, so it does not wait for long."""
+    if gate.acquire(timeout=_BRIEFLY):
+        gate.release()

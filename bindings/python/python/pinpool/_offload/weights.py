@@ -1,6 +1,7 @@
 """Finding the bytes behind a module's parameters and buffers, and giving them other bytes."""
 
 import dataclasses
+import weakref
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple
 
@@ -15,6 +16,8 @@ from .._pytorch.private import storages
 ALIGNMENT = 256
 # A quantized weight's scale or table of codes this small is often shared, and is not worth streaming.
 _TINY = 1024
+# The storages whose addresses the program has taken, and may have kept.
+addressed: "weakref.WeakSet[torch.UntypedStorage]" = weakref.WeakSet()
 
 
 class Leaf(NamedTuple):
@@ -49,7 +52,7 @@ class Weight:
     leaves: list[Leaf]
     modules: list[nn.Module]
     must_stay: bool
-    # Whether the program has a view of its own, which would be left behind if the weight moved.
+    # Whether the program has a view of its own or an address, which would be left behind if the weight moved.
     is_aliased: bool
 
     @staticmethod
@@ -142,7 +145,7 @@ class Survey:
         self.others = {found[id(each)][0][1]: each for each in tensors if not has_bytes(each)}
         self.weights: list[Weight] = []
         for storage, group in layouts.by_storage(filter(has_bytes, tensors)).items():
-            is_aliased = storages.users([storage]) > len(group)
+            is_aliased = storages.users([storage]) > len(group) or storage in addressed
             for run in layouts.overlapping(group):
                 widest, (starts, ends) = (
                     max(each.itemsize for each in run),

@@ -4,6 +4,7 @@ Each wraps something for the whole process, so none is called until it is needed
 """
 
 import functools
+import itertools
 import os
 import sys
 from collections.abc import Callable
@@ -24,6 +25,20 @@ _COLLECTIVES = (
     "send",
     "recv",
 )
+# These only compare the addresses that they take, or launch a kernel with them at once.
+_KEEP_NO_ADDRESS = {
+    *("pinpool", "torch", "triton", "bitsandbytes", "torchao"),
+    *("transformers", "diffusers", "peft", "accelerate", "safetensors"),
+}
+# Modules that only pass a call on. Generated code may have no module.
+_FRONTS = {
+    None,
+    __name__,
+    f"{__package__}.current_stream",
+    "contextlib",
+    "torch.storage",
+    "torch.cuda.graphs",
+}
 
 
 def _wrap(holder: Any, name: str, around: Callable[..., Any]) -> None:
@@ -48,32 +63,45 @@ def before_rebinding(tell: Callable[[torch.Tensor, Any], None]) -> None:
     _wrap(torch.Tensor, "__setattr__", set_attribute)
 
 
-def after_taking_address(tell: Callable[[torch.UntypedStorage], None]) -> None:
-    def data_ptr(stock: Any, tensor: torch.Tensor) -> Any:
-        if address := stock(tensor):
-            with private.NoFunctionModes():
-                storage = tensor.untyped_storage()
-            tell(storage)
-        return address
-
-    _wrap(torch.Tensor, "data_ptr", data_ptr)
-    private.skip_frame(tell)
+def _caller() -> str:
+    """The package whose code has called a wrapper, directly or through one of PyTorch's plain fronts."""
+    frame: Any = sys._getframe(1)
+    while (name := frame.f_globals.get("__name__")) in _FRONTS and frame.f_back:
+        frame = frame.f_back
+    return str(name).partition(".")[0]
 
 
-def before_capture(tell: Callable[[], None]) -> None:
+def around_taking_address(take: Callable[[torch.UntypedStorage, Callable[[], int]], int]) -> None:
+    """`take` is given the storage and the stock call, unless the caller is known not to keep the address."""
+
+    def data_ptr(stock: Any, holder: Any) -> Any:
+        if not (address := stock(holder)) or _caller() in _KEEP_NO_ADDRESS:
+            return address
+        with private.NoFunctionModes():
+            storage = holder.untyped_storage() if isinstance(holder, torch.Tensor) else holder
+        return take(storage, functools.partial(stock, holder))
+
+    for kind, name in itertools.product((torch.Tensor, torch.UntypedStorage), ("data_ptr", "const_data_ptr")):
+        if hasattr(kind, name):
+            _wrap(kind, name, data_ptr)
+    private.skip_frame(_caller)
+
+
+def before_capture(tell: Callable[[bool], None]) -> None:
+    """`tell` hears whether it is the compiler's, which checks the graph's addresses before each replay."""
+
     def begin(stock: Any, /, *args: Any, **kwargs: Any) -> Any:
-        tell()
+        tell(_caller() == "torch")
         return stock(*args, **kwargs)
 
     _wrap(torch.cuda.CUDAGraph, "capture_begin", begin)
 
 
-def before_collectives(tell: Callable[[list[Any]], None]) -> None:
-    """`tell` is given all the arguments."""
+def around_collectives(run: Callable[[list[Any], Callable[[], Any]], Any]) -> None:
+    """`run` is given all the arguments, and the stock call."""
 
     def collective(stock: Any, /, *args: Any, **kwargs: Any) -> Any:
-        tell(private.leaves((args, kwargs)))
-        return stock(*args, **kwargs)
+        return run(private.leaves((args, kwargs)), functools.partial(stock, *args, **kwargs))
 
     # This is how DDP shares the whole model. These are its own buckets, so other ranks see no difference.
     def bucket_by_bucket(stock: Any, group: Any, tensors: list[torch.Tensor], size: int, *more: Any) -> None:

@@ -1,0 +1,111 @@
+"""Keeping a weight at home while something has its bare address, which cannot follow it to a mirror."""
+
+import contextlib
+import functools
+import sys
+import threading
+import weakref
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
+
+import torch
+
+from .._pytorch import layouts
+from .._pytorch.private import bypasses, exports
+from . import guards, uses, weights
+from .homes import Bundle
+from .stores import Claim, Store
+from .streamer import Streamer, streamers
+
+
+@functools.cache
+def watch() -> None:
+    """It is for when a process first streams a weight."""
+    exports.watch(_export)
+    bypasses.around_taking_address(torch.compiler.disable(_take_address))
+    bypasses.before_capture(_before_capture)
+    bypasses.around_collectives(_run_collective)
+
+
+@contextlib.contextmanager
+def _claiming(stores: Iterable[Store]) -> Iterator[Claim]:
+    """These are plain and at home until it ends, and then for as long as the claim is told to last."""
+
+    def send_home(streamer: Streamer, bundles: list[Bundle]) -> None:
+        for bundle in bundles:
+            bundle.store.add_claim(claim)
+            streamer.make_plain(bundle, bundles)
+            streamer.close(bundle)
+
+    claim = Claim()
+    try:
+        uses.with_bundles(stores, send_home)
+        yield claim
+    finally:
+        claim.is_being_made = False
+
+
+def _keep_if_called(streamer: Streamer, bundles: list[Bundle]) -> None:
+    """A layer that takes its own weights' addresses may keep them in any form, and use them in any call."""
+    visits = (visit for visit in streamer.visits if visit.thread == threading.get_ident())
+    for bundle in {bundle for visit in visits for bundle in visit.bundles}.intersection(bundles):
+        bundle.store.stays_home = True
+
+
+def _take_address(storage: torch.UntypedStorage, take: Callable[[], int]) -> int:
+    weights.addressed.add(storage)
+    if store := uses.store_of(storage):
+        store.is_fixed = True
+        uses.with_bundles([store], _keep_if_called)
+    elif not (store := uses.store_of_host_view(storage)):
+        return take()
+    with _claiming([store]) as claim:
+        address = take()
+        # Those two references are this function's and the argument.
+        claim.lasts = lambda: sys.getrefcount(address) > 2
+    return address
+
+
+def _export(tensor: torch.Tensor, export: Callable[[], Any], is_held: bool) -> Any:
+    storage = guards.storages_of(tensor)[0] if layouts.is_only_bytes(tensor) else None
+    if storage is not None and (store := uses.store_of_host_view(storage)):
+        # What the other library gets is one more view, which keeps it at home.
+        uses.pin({store}, False)
+    if storage is None or not (store := uses.store_of(storage)):
+        return export()
+    uses.make_plain([tensor], True)
+    with _claiming([store]) as claim:
+        bundles: weakref.WeakSet[Bundle] = weakref.WeakSet()
+        uses.with_bundles([store], lambda _, own: bundles.update(own))
+        claim.lasts = lambda: any(bundle.is_aliased() or bundle.is_held() for bundle in bundles)
+        exported = export()
+        store.stays_home |= not is_held
+    return exported
+
+
+def _run_collective(arguments: list[Any], start: Callable[[], Any]) -> Any:
+    """It goes on by itself, on threads and streams that Python cannot see."""
+    tensors = [each for each in arguments if isinstance(each, torch.Tensor)]
+    storages = [storage for tensor in tensors for storage in guards.storages_of(tensor)]
+    if not (stores := set(filter(None, map(uses.store_of, storages)))):
+        return start()
+    uses.make_plain(tensors, False)
+    with _claiming(stores) as claim:
+        if (work := start()) is not None:
+            kept = weakref.ref(work)
+            claim.lasts = lambda: (it := kept()) is not None and not it.is_completed()
+    return work
+
+
+def _before_capture(is_checked: bool) -> None:
+    """The graph may have the address of any plain weight, and cannot wait for an earlier upload."""
+    for streamer in list(streamers):
+        with streamer.lock:
+            if not streamer.visits:
+                streamer.clear()
+            elif not is_checked:
+                _keep_if_called(streamer, called := [it for visit in streamer.visits for it in visit.bundles])
+                for bundle in called:
+                    uses.send_home(bundle.store)
+            for bundle in streamer.housing.bundles():
+                bundle.store.is_fixed |= bundle.is_plain
