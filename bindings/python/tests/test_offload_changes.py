@@ -4,6 +4,7 @@ import copy
 import ctypes
 import functools
 import io
+import pickle
 import tempfile
 
 import pytest
@@ -386,6 +387,18 @@ def test_a_weight_whose_address_was_taken_does_not_move(device):
     before = addresses()
     [second(x) for _ in range(40)]
     assert addresses() == before
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_what_is_wrapped_for_the_whole_process_works_as_before():
+    offload(model := Stack(), "cpu"), model(x := torch.ones(WIDTH))
+    assert torch.compile(lambda it: (it + 1).numpy().sum(), backend="eager")(x) == 2 * WIDTH
+    for function in (to_dlpack, torch.Tensor.numpy, torch.Tensor.data_ptr, torch.UntypedStorage.data_ptr):
+        assert pickle.loads(pickle.dumps(function)) is function
+    assert not hasattr(nn.UninitializedParameter(), "__cuda_array_interface__")
+    assert not torch.vmap(lambda it: it * hasattr(it, "__cuda_array_interface__"))(x).any()
+    with pytest.raises(RuntimeError, match="(?i)backend"):
+        type("Own", (torch.distributed.ProcessGroup,), {})(0, 1).allreduce([x])
 
 
 @needs_gpu

@@ -25,6 +25,7 @@ from offloading import (  # noqa: E402
 from offloading import late_link as late_link  # noqa: E402
 from pinpool._offload import housing, stores  # noqa: E402
 from pinpool._pools import owner  # noqa: E402
+from pinpool._pytorch import private  # noqa: E402
 from pinpool.torch import offload  # noqa: E402
 from test_offload import interruptions  # noqa: E402
 from test_offload_libraries import bitsandbytes_4, gguf, layerwise_casting, quanto, torchao_int8  # noqa: E402
@@ -32,6 +33,7 @@ from test_offload_training import WAYS, adapt, train  # noqa: E402
 from torch import nn  # noqa: E402
 
 pytestmark = pytest.mark.filterwarnings("ignore")
+REFUSAL = "packed or not pinned" if private.has("shut_storage") else "Storage that is invalid"
 STOWED = pytest.mark.parametrize(
     "options", [{"pack": True}, {"host_budget": 0}], ids=["packed", "not pinned"]
 )
@@ -152,7 +154,7 @@ def test_the_storage_of_a_view_that_has_gone_is_refused_once_it_is_packed_again(
     offload(model, device, pack=True)
     storage = model.state_dict()["layers.0.up.weight"].untyped_storage()
     model(x)
-    with pytest.raises(RuntimeError, match="packed or not pinned"):
+    with pytest.raises(RuntimeError, match=REFUSAL):
         storage.clone()
 
 
@@ -221,7 +223,7 @@ def test_two_ranks_share_a_model_of_which_one_pins_nothing(tmp_path):
 def test_a_use_that_no_guard_sees_is_refused(device, options):
     model, resident, _ = twins(Stack, device)
     offload(model, device, **options)
-    with pytest.raises(RuntimeError, match="packed or not pinned"), torch._C.DisableTorchFunction():
+    with pytest.raises(RuntimeError, match=REFUSAL), torch._C.DisableTorchFunction():
         model.layers[0].up.weight.sum()
     assert_same_state(model, resident)
 

@@ -1,9 +1,13 @@
-"""An offloaded model whose weights are used by other threads, on other streams, and by collectives."""
+"""An offloaded model whose weights are used by other threads, and by collectives."""
 
+import functools
+import gc
+import itertools
 import sys
 import threading
 import time
 import types
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -178,42 +182,105 @@ def test_a_thread_that_goes_from_one_write_straight_to_the_next(device, options)
     assert total.result() > 0 and bool((view == total.result()).all())
 
 
-def operands_of(statement, **variables):
-    """Those of a thread that has stopped at `stop`."""
-    lock, source = threading.Lock(), "def work(w, other):\n    " + statement.replace("\n", "\n    ")
-    lock.acquire()
-    exec(source, scope := variables | {"torch": torch, "stop": lock.acquire})
+@needs_monitoring
+def test_a_thread_that_is_always_in_an_operation_is_paused_and_keeps_nothing_alive(monkeypatch):
+    model, _, x = twins(lambda: Stack(3), "cpu")
+    offload(model, "cpu"), monkeypatch.setattr(watch, "_BRIEFLY", 5)
+    seen, own, is_running = note_mirrored(it.up for it in model.layers), weight(model), [True]
+
+    def work():
+        while is_running:
+            next(naps, own)
+
+    naps, interval = map(time.sleep, itertools.repeat(0.01)), sys.getswitchinterval()
+    sys.setswitchinterval(10), gc.disable(), (thread := threading.Thread(target=work)).start()
+    try:
+        model(x), is_running.clear(), thread.join()
+        kept, model = weakref.ref(model), None
+        assert all(seen) and kept() is None
+    finally:
+        is_running.clear(), sys.setswitchinterval(interval), gc.enable()
+
+
+def test_a_bound_method_that_a_pool_runs(device):
+    model, _, x = twins(lambda: Stack(3, 1024), device)
+    offload(model, device), weight(model.requires_grad_(False)).zero_()
+    pool, ones, sums = ThreadPoolExecutor(1), x.new_ones(1024, 4096), []
+    inside(model, 1, lambda: (sums.append(pool.submit(weight(model).addmm_, ones, ones.T)), time.sleep(0.01)))
+    model(x.new_ones(1024)), sums[0].result()
+    assert bool((weight(model) == 4096).all())
+
+
+class Stopping:
+    """Its `call` and `+=` wait for a lock, in C."""
+
+    def __init__(self):
+        (lock := threading.Lock()).acquire()
+        self.lock, self.call = lock, functools.partial(next, map(lock.acquire, [True]))
+        self.__class__ = type("Own", (Stopping,), {"__iadd__": staticmethod(self.call)})
+
+
+def operands_of(source, **variables):
+    """Those of a thread that has stopped in `stop(...)`, in `+=` on `box.stopping`, or at `lock`."""
+    stopping, source = Stopping(), "def work(w, other):\n    " + source.replace("\n", "\n    ")
+    variables["box"].stopping = stopping
+    exec(source, scope := variables | {"torch": torch, "stop": stopping.call, "lock": stopping.lock})
     (thread := threading.Thread(target=scope["work"], args=(scope["w"], scope["other"]))).start()
     seen = None
     while seen != (seen := ((frame := threads.others()[thread.ident]).f_code, frame.f_lasti)):
         time.sleep(0.05)
     found = operands.of(frame)
-    lock.release(), thread.join()
+    stopping.lock.release(), thread.join()
     return {"w" if it is scope["w"] else "other" if it is scope["other"] else "unknown" for it in found}
 
 
 @pytest.mark.parametrize(
-    "statement, expected",
+    "source, expected",
     [
-        ("w, stop()", {"w"}),
-        ("(\nw,\nother or 0,\nstop())", {"w", "other"}),
-        ("w, [it for it in range(2)], stop()", {"w", "unknown"}),
-        ("model.layers[1].up.weight.data, stop()", {"w"}),
-        ("box.by_name['w'], stop()", {"w"}),
-        ("box.pairs, stop()", {"w", "other"}),
-        ("model, stop()", {"unknown"}),
-        ("box.get().add_, stop()", {"unknown"}),
-        ("torch.add, box.get(), stop()", {"unknown"}),
-        ("w.sum()\nstop()", set()),
-        ("x = w\nother, stop()", {"other"}),
-        ("box.get(), stop()", set()),
-        ("model.training, stop()", set()),
+        ("stop(w)", {"w"}),
+        ("stop([\nw,\nother if box else 0,\nbox or 0])", {"w", "other"}),
+        ("stop([w, *[it for it in 'ab'], len('')])", {"w", "unknown"}),
+        ("stop(model.layers[1].up.weight.data)", {"w"}),
+        ("stop(box.by_name['w'])", {"w"}),
+        ("stop(box.pairs)", {"w", "other"}),
+        ("stop(box.method)", {"w"}),
+        ("stop(box.partial)", {"w", "other"}),
+        ("box.stopping += w", {"w"}),
+        ("box.by_name['pair'] = [w, box.stopping]\nbox.by_name['pair'][1:][0] += other", {"w", "other"}),
+        ("for it in [w]:\n  try: 1 / 0\n  except ArithmeticError: stop(it)", {"w"}),
+        ("stop(model)", {"unknown"}),
+        ("stop(box.get().add_)", {"unknown"}),
+        ("stop([torch.add, box.get()])", {"unknown"}),
+        ("stop([other] * 9999)", {"other"}),
+        ("w.sum(), stop(0)", set()),
+        ("type(model)(stop(0))", set()),
+        ("if w.dtype == other.dtype:\n  with torch.no_grad(), lock: pass", set()),
+        ("stop(box.get())", set()),
+        ("stop(box.rows)", set()),
+        ("stop(model.training)", set()),
     ],
 )
-def test_what_a_statement_may_have_been_given(statement, expected):
+def test_what_an_operation_may_have_been_given(source, expected):
     w, other = weight(model := Stack(2)), torch.zeros(())
     box = types.SimpleNamespace(by_name={"w": w, "other": other}, pairs=[(w, other)], get=lambda: w)
-    assert operands_of(statement, w=w, other=other, model=model, box=box) == expected
+    box.method, box.partial, box.rows = w.add_, functools.partial(torch.add, w, out=other), [[0] * 999] * 999
+    assert operands_of(source, w=w, other=other, model=model, box=box) == expected
+
+
+def test_a_look_at_a_thread_keeps_none_of_its_values_alive():
+    first, second, kept = Stopping(), Stopping(), []
+
+    def work():
+        kept.append(weakref.ref(tensor := torch.ones(1))), first.call(tensor)
+        del tensor
+        second.call()
+
+    (thread := threading.Thread(target=work)).start(), time.sleep(0.3)
+    assert operands.of(threads.others()[thread.ident])
+    first.lock.release(), time.sleep(0.3)
+    is_freed = kept[0]() is None
+    second.lock.release()
+    assert is_freed
 
 
 def test_a_collective_that_is_still_under_way_when_its_layer_starts(tmp_path):
@@ -240,59 +307,6 @@ def test_a_collective_that_is_still_under_way_when_its_layer_starts(tmp_path):
     """
     with ThreadPoolExecutor(2) as pool:
         list(pool.map(lambda rank: run(program, rank, tmp_path / "meeting", env=HERE), range(2)))
-
-
-def by_context(stream, work):
-    with torch.cuda.stream(stream):
-        return work()
-
-
-def by_its_own_guard(stream, work):
-    with torch.Stream(stream.stream_id, stream.device_index, stream.device_type):
-        return work()
-
-
-@needs_gpu
-@FORMS
-@pytest.mark.parametrize("who", ["context", "guard", "thread", "older thread", "default"])
-def test_a_stream_that_the_program_does_not_order_with_the_model(options, who):
-    """The model's stream is slow while the other reads, and the other is slow while it writes."""
-    model, resident, _ = twins(lambda: Stack(5, 1024), "cuda")
-    side, main, x = torch.cuda.Stream(), torch.cuda.default_stream(), torch.rand(1024, device="cuda")
-    pool, expected = ThreadPoolExecutor(1), weight(resident).clone()
-    if who == "default":
-        side, main = main, side
-    if who == "older thread":
-        pool.submit(torch.cuda.set_stream, side).result()
-    offload(model, **options)
-    if who == "thread":
-        pool.submit(torch.cuda.set_stream, side).result()
-    elsewhere = {"context": by_context, "guard": by_its_own_guard}.get(
-        who, lambda _, it: pool.submit(it).result()
-    )
-    read = torch.no_grad()(lambda: weight(model) * 1)
-    write = torch.no_grad()(lambda: (torch.cuda._sleep(200_000_000), weight(model).mul_(2), None)[2])
-    # Loading a kernel or getting memory would wait for the whole GPU.
-    with torch.cuda.stream(main):
-        elsewhere(side, lambda: (torch.cuda._sleep(1), expected * 1, (expected * 1).mul_(2))), model(x)
-        model(x), torch.cuda.synchronize(), torch.cuda._sleep(200_000_000)
-        reads = []
-        with model.layers[1].register_forward_hook(lambda *_: reads.append(elsewhere(side, read))):
-            model(x), torch.cuda.synchronize()
-        with model.layers[1].register_forward_hook(lambda *_: elsewhere(side, write)):
-            model(x), torch.cuda.synchronize()
-    assert torch.equal(reads[0], expected) and torch.equal(weight(model), 2 * expected)
-    weight(resident).mul_(2)
-    assert torch.equal(model(x), resident(x))
-
-
-@needs_gpu
-def test_a_write_on_another_stream_that_the_model_joins_between_layers():
-    model, resident, x = twins(lambda: Stack(4), "cuda")
-    offload(model), weight(resident).mul_(2), model(x), torch.cuda._sleep(1)
-    by_context(side := torch.cuda.Stream(), lambda: (torch.cuda._sleep(200_000_000), weight(model).mul_(2)))
-    model.layers[0].register_forward_hook(lambda *_: torch.cuda.current_stream().wait_stream(side))
-    assert torch.equal(model(x), resident(x))
 
 
 @needs_gpu

@@ -14,7 +14,8 @@ PROGRAM = """
         assert list(pinpool.torch.DataLoader(range(2), num_workers=1)) == [0, 1]
     def offload():
         model = torch.nn.Sequential(*(torch.nn.Linear(300, 300) for _ in range(4)))
-        pinpool.torch.offload(model, "cpu"), model(torch.ones(300))
+        pinpool.torch.offload(model, "cpu", host_budget="400KB"), model(torch.ones(300))
+        assert model[3].weight.double().isfinite().all()
     jobs = {"loader": loader, "install": pinpool.torch.install, "offload": offload}
     jobs["save"] = lambda: pinpool.torch.save_async({}, "a.pt").result()
     jobs["files"] = lambda: pinpool.torch.save_file({}, "a") or pinpool.torch.load_file("a")
@@ -37,6 +38,7 @@ PROGRAM = """
         pytest.param("collate_tensor_fn", "loader install", marks=needs_loaders),
         ("_save", "save"),
         ("_storage_Use_Count", "offload"),
+        ("_set_storage_data_ptr_access_error_msg", ""),
     ],
 )
 def test_only_the_job_that_needs_a_missing_name_says_so(tmp_path, name, complaining):

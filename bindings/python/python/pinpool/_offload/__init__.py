@@ -70,7 +70,6 @@ def offload(
         "backward_pass",
         "after_backward_pass",
         "leaves",
-        "shut_storage",
         "address",
         "is_transformed",
     )

@@ -10,7 +10,6 @@ from typing import Any
 
 import torch
 
-from .._pytorch import layouts
 from .._pytorch.private import bypasses, exports
 from . import guards, uses, weights
 from .homes import Bundle
@@ -67,7 +66,7 @@ def _take_address(storage: torch.UntypedStorage, take: Callable[[], int]) -> int
 
 
 def _export(tensor: torch.Tensor, export: Callable[[], Any], is_held: bool) -> Any:
-    storage = guards.storages_of(tensor)[0] if layouts.is_only_bytes(tensor) else None
+    storage = next(iter(guards.storages_of(tensor)), None)
     if storage is not None and (store := uses.store_of_host_view(storage)):
         # What the other library gets is one more view, which keeps it at home.
         uses.pin({store}, False)
@@ -99,7 +98,7 @@ def _run_collective(arguments: list[Any], start: Callable[[], Any]) -> Any:
 
 def _before_capture(is_checked: bool) -> None:
     """The graph may have the address of any plain weight, and cannot wait for an earlier upload."""
-    for streamer in list(streamers):
+    for streamer in streamers():
         with streamer.lock:
             if not streamer.visits:
                 streamer.clear()

@@ -14,6 +14,7 @@ import torch
 from torch import nn
 
 from .._pytorch import layouts, private
+from .._pytorch.private import storages
 from .weights import leaves_of, own_class
 
 _REFUSAL = (
@@ -60,7 +61,7 @@ def unguard(tensor: torch.Tensor) -> None:
 
 
 def shut(storage: torch.UntypedStorage) -> None:
-    private.shut_storage(private.storage_handle(storage), _REFUSAL)
+    storages.shut(storage, _REFUSAL)
 
 
 def stow(storage: torch.UntypedStorage, tensors: list[torch.Tensor]) -> None:
@@ -78,9 +79,8 @@ def lift(_: torch.UntypedStorage, tensors: list[torch.Tensor]) -> None:
 def storages_of(tensor: torch.Tensor) -> list[torch.UntypedStorage]:
     """Those of its leaves. It asks no subclass."""
     with private.NoFunctionModes():
-        return [
-            it.tensor.untyped_storage() for it in leaves_of(tensor, None) if layouts.is_only_bytes(it.tensor)
-        ]
+        leaves = (it.tensor for it in leaves_of(tensor, None) if not private.is_transformed(it.tensor))
+        return [leaf.untyped_storage() for leaf in leaves if layouts.is_only_bytes(leaf)]
 
 
 @functools.cache
@@ -130,7 +130,7 @@ def _use(_: Any, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> A
         try:
             return _try(func, args, kwargs, guarded)
         except RuntimeError as error:
-            if _REFUSAL not in str(error):
+            if not storages.is_from_shut(error, _REFUSAL):
                 raise
     if (
         name == "copy_"

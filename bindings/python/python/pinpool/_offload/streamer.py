@@ -88,7 +88,7 @@ class Streamer:
         self.backward_turn: object = None
         # The position of the layer that was called last, if no call of the model enclosed that.
         self.last_bare = sys.maxsize
-        streamers.add(self)
+        _all[self] = None
 
     def assign(self, stages: list[Stage], firsts: dict[Hashable, list[Stage]], room: int) -> None:
         """`firsts` has the stages below each scope. No mirror may be left."""
@@ -334,9 +334,15 @@ def _size(bundles: Iterable[Bundle]) -> int:
     return sum(bundle.size for bundle in bundles)
 
 
-streamers: "weakref.WeakSet[Streamer]" = weakref.WeakSet()
+_all: "weakref.WeakKeyDictionary[Streamer, None]" = weakref.WeakKeyDictionary()
+
+
+def streamers() -> list[Streamer]:
+    """Unlike a loop over a weak set, this is safe while another thread adds one."""
+    return [streamer for each in _all.keyrefs() if (streamer := each())]
+
 
 # Dropping an event is a CUDA call, which a forked child must not make. So it keeps what it inherits.
 _inherited: list[object] = []
 if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=lambda: _inherited.extend((it.mirrors, it.link) for it in streamers))
+    os.register_at_fork(after_in_child=lambda: _inherited.extend((it.mirrors, it.link) for it in streamers()))

@@ -8,6 +8,7 @@ import functools
 import gc
 import threading
 import weakref
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -33,7 +34,7 @@ class Streams:
         if self.device.type != "cuda" or self in _all:
             return
         self.standing = [torch.cuda.default_stream(self.device)]
-        _all.add(self)
+        _all[self] = None
         _listen()
         self.enter()
         if not all(threads.ask(thread, "stream", _enter) for thread in threads.others()):
@@ -66,17 +67,17 @@ class Streams:
             return [each for each in (*self.standing, *self.current.values()) if each != stream]
 
 
-_all: "weakref.WeakSet[Streams]" = weakref.WeakSet()
+_all: "weakref.WeakKeyDictionary[Streams, None]" = weakref.WeakKeyDictionary()
 
 
-def _enter() -> None:
-    for streams in list(_all):
-        streams.enter()
+def _tell_all(work: Callable[[Streams], None]) -> None:
+    for each in _all.keyrefs():
+        if streams := each():
+            work(streams)
 
 
-def _leave() -> None:
-    for streams in list(_all):
-        streams.leave(threading.get_ident())
+_enter = functools.partial(_tell_all, Streams.enter)
+_leave = functools.partial(_tell_all, lambda streams: streams.leave(threading.get_ident()))
 
 
 @functools.cache

@@ -48,7 +48,7 @@ class _Requests:
                 self.set_hooks()
 
     def set_hooks(self) -> None:
-        living, events = sys._current_frames(), self.monitoring.events
+        living, events = set(sys._current_frames()), self.monitoring.events
         self.waiting = {thread: request for thread, request in self.waiting.items() if thread in living}
         wanted = {code for code, _ in self.waiting.values()}
         self.codes |= wanted

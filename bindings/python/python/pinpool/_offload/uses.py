@@ -64,7 +64,7 @@ def store_of_host_view(storage: torch.UntypedStorage) -> Store | None:
 
 def with_bundles(stores: Iterable[Store | None], work: Callable[[Streamer, list[Bundle]], None]) -> None:
     """Each streamer that has any of these is given its own, under its lock."""
-    for streamer in list(streamers):
+    for streamer in streamers():
         with streamer.lock:
             tenants = (streamer.housing.by_store.get(store) for store in stores if store)
             if bundles := [tenant.bundle for tenant in tenants if tenant and tenant.bundle]:

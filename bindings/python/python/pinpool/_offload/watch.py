@@ -93,8 +93,8 @@ class Users:
     """Finds moments at which no other thread is in an operation on a bundle's weights.
 
     PyTorch releases the GIL between reading a tensor's address and using it. So this waits for each thread
-    whose statement names one of the tensors. A statement may also get one in a way that cannot be followed,
-    such as a call. That adds a name or a view, so it is waited for only if their numbers are unusual.
+    whose expression names one of the tensors. It may also get one in a way that cannot be followed, such as
+    a call. That adds a name or a view, so such a thread is waited for only if their numbers are unusual.
     """
 
     def __init__(self, bundle: Bundle) -> None:
@@ -113,15 +113,19 @@ class Users:
             names = [it.name for it in threading.enumerate() if it.ident in self.suspects] or self.suspects
             raise RuntimeError(
                 f"an offloaded layer cannot finish its call, since an operation on its weights has taken "
-                f"over {_AT_LENGTH:.0f} s in the threads {names}; have those and the model's calls take a lock"
+                f"over {_AT_LENGTH:.0f} s in the threads {names}; have those and its calls take a lock"
             )
 
     def attempt(self, step: Step, patience: float) -> bool:
         """Tries a step until it succeeds. It is given a last check to make."""
-        gate = threading.Lock()
+        gate, places = threading.Lock(), dict[int, tuple[types.FrameType, int]]()
         with gate:
-            while not step(self.check()):
+            while not step(self.check(places)):
                 self.since = min(self.since, time.monotonic())
+                self.suspects = self.suspects or [
+                    it for it, (frame, at) in places.items() if frame.f_lasti != at
+                ]
+                places.clear()
                 if time.monotonic() - self.since > patience:
                     return False
                 # A thread may go from one operation straight to the next.
@@ -131,44 +135,43 @@ class Users:
         self.since = math.inf
         return True
 
-    def check(self) -> Callable[[], bool]:
+    def check(self, places: dict[int, tuple[types.FrameType, int]]) -> Callable[[], bool]:
         """A function for one call. It looks, and then runs no Python to confirm that nothing has moved."""
         bundle, frames, seen = self.bundle, list[types.FrameType](), list[int]()
         tensors = [*bundle.leaves, *bundle.tops, *bundle.views(), *bundle.store.host_views.values()]
 
         def state() -> Iterator[int]:
             counts = map(sys.getrefcount, tensors), map(private.tensor_count, tensors)
-            places = map(operator.attrgetter("f_lasti"), frames)
-            return itertools.chain(*counts, storages.counts(bundle.storages), places)
+            at = map(operator.attrgetter("f_lasti"), frames)
+            return itertools.chain(*counts, storages.counts(bundle.storages), at)
 
         def look(_: None) -> bool:
             frames.extend((others := threads.others()).values())
             seen.extend(state())
+            places.update((thread, (frame, frame.f_lasti)) for thread, frame in others.items())
             names, holders = seen[: len(tensors)], seen[len(tensors) : 2 * len(tensors)]
             views = seen[2 * len(tensors) :][: len(bundle.storages)]
             # PyTorch keeps one reference for all its own holders, such as autograd.
             numbers = sum(names) - sum(count > 1 for count in holders), sum(views)
             is_usual = numbers[0] <= self.names and numbers[1] in self.views
-            if not is_usual or operands.LEAVES_NO_TRACE:
-                self.suspects = [it for it, frame in others.items() if self.may_use(frame, is_usual)]
-                if self.suspects:
-                    return False
-            self.names = numbers[0]
-            self.views.add(numbers[1])
-            return True
+            self.suspects = [it for it, frame in others.items() if self.may_use(frame, is_usual)]
+            if not self.suspects:
+                self.names = numbers[0]
+                self.views.add(numbers[1])
+            return not self.suspects
 
         return functools.partial(all, itertools.chain(map(look, [None]), map(operator.eq, state(), seen)))
 
     def may_use(self, frame: types.FrameType, is_usual: bool) -> bool:
-        return any(
-            self.has(it) if isinstance(it, torch.Tensor) else not is_usual for it in operands.of(frame)
-        )
+        found = operands.of(frame)
+        tensors = [each for each in found if isinstance(each, torch.Tensor)]
+        return len(tensors) < len(found) and not is_usual or any(map(self.has, tensors))
 
     def has(self, tensor: torch.Tensor) -> bool:
         try:
             found = guards.storages_of(tensor)
-        except (AttributeError, RuntimeError):
-            # It is half made, or is a wrapper of `torch.func`.
+        except AttributeError:
+            # It is a subclass that is still being made.
             return False
         return any(it in self.bundle.storages or it in self.bundle.store.host_storages for it in found)
 

@@ -4,6 +4,7 @@ Each is an attribute of this module, and is looked up when it is first used. So 
 only the job that needs it.
 """
 
+import functools
 import pkgutil
 from typing import Any
 
@@ -23,6 +24,7 @@ _NAMES = {
     "is_wrapper": "torch.utils._python_dispatch:is_traceable_wrapper_subclass",
     "storage_at": "torch._C:_construct_storage_from_data_pointer",
     "shut_storage": "torch._C:_set_storage_data_ptr_access_error_msg",
+    "refuse_writes": "torch._C:_set_throw_on_mutable_data_ptr",
     "address": "torch._C:TensorBase.data_ptr",
     "is_transformed": "torch._C._functorch:is_functorch_wrapped_tensor",
     "buckets": "torch.distributed:_compute_bucket_assignment_by_size",
@@ -62,8 +64,25 @@ def require(*names: str) -> None:
         __getattr__(name)
 
 
+@functools.cache
+def has(name: str) -> bool:
+    try:
+        require(name)
+    except RuntimeError:
+        return False
+    return True
+
+
 def missing(name: str) -> RuntimeError:
     return RuntimeError(f"this needs {name}, which PyTorch {torch.__version__} lacks; upgrade pinpool")
+
+
+def named_as(wrapper: Any, holder: Any, name: str) -> Any:
+    """Gives a wrapper the name under which a class or a module will have it, so that it can be pickled."""
+    is_class = isinstance(holder, type)
+    wrapper.__module__ = holder.__module__ if is_class else holder.__name__
+    wrapper.__qualname__ = f"{holder.__qualname__}.{name}" if is_class else name
+    return wrapper
 
 
 def untyped(storage: Any) -> Any:

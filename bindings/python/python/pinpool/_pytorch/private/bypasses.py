@@ -48,7 +48,7 @@ def _wrap(holder: Any, name: str, around: Callable[..., Any]) -> None:
     def wrapper(*args: Any, **kwargs: Any) -> Any:
         return around(stock, *args, **kwargs)
 
-    setattr(holder, name, private.skip_frame(wrapper))
+    setattr(holder, name, private.skip_frame(private.named_as(wrapper, holder, name)))
     private.skip_frame(around)
 
 
@@ -104,15 +104,29 @@ def around_collectives(run: Callable[[list[Any], Callable[[], Any]], Any]) -> No
         return run(private.leaves((args, kwargs)), functools.partial(stock, *args, **kwargs))
 
     # This is how DDP shares the whole model. These are its own buckets, so other ranks see no difference.
-    def bucket_by_bucket(stock: Any, group: Any, tensors: list[torch.Tensor], size: int, *more: Any) -> None:
-        for bucket in private.buckets(tensors, [size])[0] if tensors else ():
-            collective(stock, group, [tensors[index] for index in bucket], size, *more)
+    def bucket_by_bucket(
+        stock: Any, process_group: Any, tensors: list[torch.Tensor], buffer_size: int, src: int = 0
+    ) -> None:
+        for bucket in private.buckets(tensors, [buffer_size])[0] if tensors else ():
+            collective(stock, process_group, [tensors[index] for index in bucket], buffer_size, src)
 
     if torch.distributed.is_available():
-        for name in dir(torch.distributed.ProcessGroup):
+        for name in dir(group := torch.distributed.ProcessGroup):
             if any(map(name.replace("_", "").startswith, _COLLECTIVES)) and not name.startswith("__"):
-                _wrap(torch.distributed.ProcessGroup, name, collective)
+                stock = vars(group)[name]
+                _wrap(group, name, collective)
+                setattr(group, name, _NotInherited(group, vars(group)[name], stock))
         _wrap(torch.distributed, "_broadcast_coalesced", bucket_by_bucket)
+
+
+class _NotInherited:
+    """C++ would take an inherited wrapper for the subclass's own method, and call it without end."""
+
+    def __init__(self, kind: type, wrapper: Any, stock: Any) -> None:
+        self.kind, self.wrapper, self.stock = kind, wrapper, stock
+
+    def __get__(self, instance: object, kind: type) -> Any:
+        return (self.wrapper if kind is self.kind else self.stock).__get__(instance, kind)
 
 
 def before_emptying_a_file(tell: Callable[[Any], None]) -> None:

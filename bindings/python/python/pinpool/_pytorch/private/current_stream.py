@@ -19,16 +19,16 @@ class Unheard(torch.cuda.Stream):
 
 def around_each_change(before: Callable[[], None], after: Callable[[], None]) -> None:
     """Both are called on that thread. This wraps the changes for the whole process."""
-    before, after = torch.compiler.disable(before), torch.compiler.disable(after)
+    uncompiled = torch.compiler.disable(lambda work: work())
 
     def telling(stock: Any) -> Any:
         @functools.wraps(stock)
         def change(*args: Any, **kwargs: Any) -> Any:
             try:
-                before()
+                uncompiled(before)
                 return stock(*args, **kwargs)
             finally:
-                after()
+                uncompiled(after)
 
         return private.skip_frame(change)
 

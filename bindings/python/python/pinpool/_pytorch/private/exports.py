@@ -2,6 +2,7 @@
 
 import ctypes
 import functools
+import types
 from collections.abc import Callable
 from typing import Any
 
@@ -33,7 +34,7 @@ class _BuiltIn(ctypes.Structure):
 def watch(around: Callable[[torch.Tensor, Callable[[], Any], bool], Any]) -> None:
     """`around` is given the tensor, the stock call, and whether its result will hold the tensor in C++."""
 
-    def telling(export: Callable[..., Any], holds: bool = True) -> Callable[..., Any]:
+    def telling(export: Callable[..., Any], holds: bool = True) -> Any:
         @functools.wraps(export)
         def tell(*args: Any, **kwargs: Any) -> Any:
             stock, tensor = functools.partial(export, *args, **kwargs), [*args, *kwargs.values(), None][0]
@@ -41,7 +42,7 @@ def watch(around: Callable[[torch.Tensor, Callable[[], Any], bool], Any]) -> Non
             is_shared = isinstance(tensor, torch.Tensor) and (export is not numpy or tensor.is_cpu)
             return around(tensor, stock, holds) if is_shared else stock()
 
-        return tell
+        return private.named_as(torch.compiler.disable(tell), torch.Tensor, export.__name__)
 
     kind: Any = torch.Tensor
     kind.numpy, kind.__dlpack__ = telling(numpy := kind.numpy), telling(kind.__dlpack__)
@@ -56,6 +57,10 @@ def _wrap_in_place(function: Any, wrap: Callable[[Any], Any]) -> None:
         raise private.missing("a built-in torch.to_dlpack")
     make = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.c_void_p, ctypes.py_object, ctypes.py_object)
     wrapper = wrap(make(("PyCFunction_NewEx", api))(ctypes.addressof(old), function.__self__, None))
+    # A built-in function is printed and pickled by its name only if its first argument is a module.
+    wrapper = type("module", (types.ModuleType,), {"__call__": staticmethod(wrapper)})(
+        function.__self__.__name__
+    )
     new = _Definition(old.name, ctypes.cast(api.PyObject_Call, ctypes.c_void_p), _TAKES_BOTH, old.doc)
     # The function owns its first argument, and its definition must never be freed.
     for each in (wrapper, new):

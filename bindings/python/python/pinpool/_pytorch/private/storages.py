@@ -46,29 +46,55 @@ def point(storage: torch.UntypedStorage, address: int) -> None:
     ctypes.c_size_t.from_address(address_slot(storage)).value = address
 
 
+def shut(storage: torch.UntypedStorage, message: str) -> None:
+    """Makes every use of its bytes an error, which has this message where PyTorch can give one."""
+    if private.has("shut_storage"):
+        private.shut_storage(private.storage_handle(storage), message)
+    else:
+        _set_flags(storage, _shut_offsets(), True)
+
+
 def is_shut(storage: torch.UntypedStorage) -> bool:
-    """Whether `shut_storage` has made every use of its bytes an error."""
     return ctypes.c_bool.from_address(private.storage_handle(storage) + _shut_offsets()[0]).value
 
 
 def reopen(storage: torch.UntypedStorage) -> None:
-    for offset in _shut_offsets():
-        ctypes.c_bool.from_address(private.storage_handle(storage) + offset).value = False
+    _set_flags(storage, _shut_offsets(), False)
+
+
+def is_from_shut(error: RuntimeError, message: str) -> bool:
+    return message in str(error) or "Cannot access data pointer of Storage that is invalid" in str(error)
+
+
+def _set_flags(storage: torch.UntypedStorage, offsets: list[int], value: bool) -> None:
+    for offset in offsets:
+        ctypes.c_bool.from_address(private.storage_handle(storage) + offset).value = value
 
 
 @functools.cache
 def _shut_offsets() -> list[int]:
-    """The call that undoes `shut_storage` is missing from 2.11. So this finds the flags that it sets."""
-    probe = private.storage_at(0x5EED0000, torch.device("cpu"), 1)
+    """2.11 has no call that opens a storage, and a build without CUDA before 2.14 has none that shuts one.
+
+    So this finds the flags. The one that refuses reads follows the one that refuses writes.
+    """
+    probe = (tensor := torch.empty(1, device="cpu")).untyped_storage()
     start = (ctypes.c_uint8 * 72).from_address(private.storage_handle(probe))
     before = list(start)
-    private.shut_storage(private.storage_handle(probe), "")
+    if can_shut := private.has("shut_storage"):
+        private.shut_storage(private.storage_handle(probe), "")
+    else:
+        private.refuse_writes(tensor)
     offsets = [at for at, byte in enumerate(start) if byte != before[at]]
     if offsets and all((before[at], start[at]) == (0, 1) for at in offsets):
-        start[:] = before
+        _set_flags(probe, offsets, False)
+        offsets[-1] += not can_shut
         with contextlib.suppress(RuntimeError):
             probe.data_ptr()
-            return offsets
+            _set_flags(probe, offsets, True)
+            try:
+                tensor.clone()
+            except RuntimeError:
+                return offsets
     raise private.missing("a storage that can be shut and opened")
 
 
