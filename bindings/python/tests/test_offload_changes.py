@@ -380,10 +380,13 @@ def test_a_library_that_keeps_no_address_gets_the_mirrors(device):
     assert all(seen) and launch(weight(model)) not in addresses
 
 
-def test_a_weight_whose_address_was_taken_does_not_move(device):
+@pytest.mark.parametrize(
+    "take", [lambda it: it.data_ptr(), lambda it: torch.from_dlpack(to_dlpack(it)).data_ptr()]
+)
+def test_a_weight_whose_address_was_taken_does_not_move(device, take):
     first, second, x = Stack(4), Stack(4), torch.rand(WIDTH, device=device)
     offload([first, second], device, 6 * LAYER)
-    addresses = lambda: [it.data_ptr() for model in (first, second) for it in model.parameters()]  # noqa: E731
+    addresses = lambda: [take(it) for model in (first, second) for it in model.parameters()]  # noqa: E731
     before = addresses()
     [second(x) for _ in range(40)]
     assert addresses() == before

@@ -79,10 +79,8 @@ class Program:
             if hook.is_on:
                 step()
 
-        step, hook.is_on = (
-            self.draw.choice([self.do_write, self.do_read, self.do_view, self.do_rebind, self.do_tie]),
-            True,
-        )
+        steps = [self.do_write, self.do_read, self.do_view, self.do_export, self.do_rebind, self.do_tie]
+        step, hook.is_on = self.draw.choice(steps), True
         module = self.draw.choice([self.linear(), self.draw.choice(self.model.layers)])
         self.draw.choice([module.register_forward_pre_hook, module.register_forward_hook])(hook)
         self.hooks.append(hook)
@@ -103,6 +101,9 @@ class Program:
 
     def do_view(self):
         self.views.append(self.target().data if self.draw.random() < 0.5 else self.target().detach())
+
+    def do_export(self):
+        self.views.append(torch.from_dlpack(torch.to_dlpack(self.target().detach())))
 
     def do_drop_views(self):
         self.seen += [view.clone() for view in self.views]

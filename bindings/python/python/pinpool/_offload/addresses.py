@@ -66,19 +66,24 @@ def _take_address(storage: torch.UntypedStorage, take: Callable[[], int]) -> int
 
 
 def _export(tensor: torch.Tensor, export: Callable[[], Any], is_held: bool) -> Any:
-    storage = next(iter(guards.storages_of(tensor)), None)
-    if storage is not None and (store := uses.store_of_host_view(storage)):
+    if not (storages := guards.storages_of(tensor)):
+        return export()
+    if store := uses.store_of_host_view(storages[0]):
         # What the other library gets is one more view, which keeps it at home.
         uses.pin({store}, False)
-    if storage is None or not (store := uses.store_of(storage)):
-        return export()
-    uses.make_plain([tensor], True)
-    with _claiming([store]) as claim:
-        bundles: weakref.WeakSet[Bundle] = weakref.WeakSet()
-        uses.with_bundles([store], lambda _, own: bundles.update(own))
-        claim.lasts = lambda: any(bundle.is_aliased() or bundle.is_held() for bundle in bundles)
+    if not (store := uses.store_of(storages[0])):
         exported = export()
-        store.stays_home |= not is_held
+    else:
+        uses.make_plain([tensor], True)
+        with _claiming([store]) as claim:
+            bundles: weakref.WeakSet[Bundle] = weakref.WeakSet()
+            uses.with_bundles([store], lambda _, own: bundles.update(own))
+            claim.lasts = lambda: any(bundle.is_aliased() or bundle.is_held() for bundle in bundles)
+            exported = export()
+            store.stays_home |= not is_held
+    # A view would keep its weight from moving by itself.
+    if isinstance(tensor, torch.nn.Parameter):
+        weights.addressed.add(storages[0])
     return exported
 
 
