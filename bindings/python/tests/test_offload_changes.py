@@ -6,6 +6,7 @@ import functools
 import io
 import pickle
 import tempfile
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
@@ -378,6 +379,10 @@ def test_a_library_that_keeps_no_address_gets_the_mirrors(device):
     seen = note_mirrored(it.up for it in model.layers)
     model(x), model(x)
     assert all(seen) and launch(weight(model)) not in addresses
+    # Another thread's launch could come after the layer's call has ended.
+    inside(model, 1, lambda: addresses.append(ThreadPoolExecutor(1).submit(launch, weight(model)).result()))
+    model(x)
+    assert addresses[-1] == launch(weight(model))
 
 
 @pytest.mark.parametrize(

@@ -14,14 +14,14 @@ from .._pytorch.private import bypasses, exports
 from . import guards, uses, weights
 from .homes import Bundle
 from .stores import Claim, Store
-from .streamer import Streamer, streamers
+from .streamer import Streamer, latest_thread, streamers
 
 
 @functools.cache
 def watch() -> None:
     """It is for when a process first streams a weight."""
     exports.watch(_export)
-    bypasses.around_taking_address(torch.compiler.disable(_take_address))
+    bypasses.around_taking_address(torch.compiler.disable(_take_address), latest_thread)
     bypasses.before_capture(_before_capture)
     bypasses.around_collectives(_run_collective)
 
@@ -44,19 +44,22 @@ def _claiming(stores: Iterable[Store]) -> Iterator[Claim]:
         claim.is_being_made = False
 
 
-def _keep_if_called(streamer: Streamer, bundles: list[Bundle]) -> None:
-    """A layer that takes its own weights' addresses may keep them in any form, and use them in any call."""
-    visits = (visit for visit in streamer.visits if visit.thread == threading.get_ident())
-    for bundle in {bundle for visit in visits for bundle in visit.bundles}.intersection(bundles):
-        bundle.store.stays_home = True
+def _called(streamer: Streamer) -> set[Store]:
+    """Those of the layers that this thread is in."""
+    visits = (visit for visit in list(streamer.visits) if visit.thread == threading.get_ident())
+    return {bundle.store for visit in visits for bundle in visit.bundles}
 
 
-def _take_address(storage: torch.UntypedStorage, take: Callable[[], int]) -> int:
-    weights.addressed.add(storage)
-    if store := uses.store_of(storage):
-        store.is_fixed = True
-        uses.with_bundles([store], _keep_if_called)
-    elif not (store := uses.store_of_host_view(storage)):
+def _take_address(storage: torch.UntypedStorage, take: Callable[[], int], may_keep: bool) -> int:
+    store = uses.store_of(storage)
+    is_called = store is not None and any(store in _called(each) for each in streamers())
+    if may_keep:
+        weights.addressed.add(storage)
+        if store:
+            # A layer that takes its own weights' addresses may keep them in any form, for any later call.
+            store.is_fixed, store.stays_home = True, store.stays_home or is_called
+        store = store or uses.store_of_host_view(storage)
+    if not store or is_called and not may_keep:
         return take()
     with _claiming([store]) as claim:
         address = take()
@@ -108,8 +111,9 @@ def _before_capture(is_checked: bool) -> None:
             if not streamer.visits:
                 streamer.clear()
             elif not is_checked:
-                _keep_if_called(streamer, called := [it for visit in streamer.visits for it in visit.bundles])
-                for bundle in called:
+                for store in _called(streamer):
+                    store.stays_home = True
+                for bundle in [it for visit in streamer.visits for it in visit.bundles]:
                     uses.send_home(bundle.store)
             for bundle in streamer.housing.bundles():
                 bundle.store.is_fixed |= bundle.is_plain

@@ -22,6 +22,8 @@ from .watch import Tripwire, Users
 
 # A thread stops waiting for its turn if the model has made no step for this many seconds.
 _STALLED = 1.0
+# The thread that has most recently started a streamed layer, of any model.
+latest_thread = [0]
 
 
 @dataclasses.dataclass(eq=False)
@@ -120,6 +122,7 @@ class Streamer:
 
     def hold(self, visit: Visit, stage: Stage, is_backward: bool) -> None:
         self.steps += 1
+        latest_thread[0] = visit.thread
         was_foreseen = self.orders[self.is_crowded].note((stage.key, is_backward))
         for bundle in stage.bundles:
             if bundle in self.tripwires and not self.tripwires[bundle].check()():

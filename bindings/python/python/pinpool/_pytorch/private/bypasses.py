@@ -8,6 +8,7 @@ import itertools
 import os
 import sys
 from collections.abc import Callable
+from threading import get_ident
 from typing import Any
 
 import torch
@@ -27,7 +28,7 @@ _COLLECTIVES = (
 )
 # These only compare the addresses that they take, or launch a kernel with them at once.
 _KEEP_NO_ADDRESS = {
-    *("pinpool", "torch", "triton", "bitsandbytes", "torchao"),
+    *("torch", "triton", "bitsandbytes", "torchao"),
     *("transformers", "diffusers", "peft", "accelerate", "safetensors"),
 }
 # Modules that only pass a call on. Generated code may have no module.
@@ -63,35 +64,45 @@ def before_rebinding(tell: Callable[[torch.Tensor, Any], None]) -> None:
     _wrap(torch.Tensor, "__setattr__", set_attribute)
 
 
-def _caller() -> str:
-    """The package whose code has called a wrapper, directly or through one of PyTorch's plain fronts."""
-    frame: Any = sys._getframe(1)
+def _package(frame: Any) -> str:
+    """That of the code which runs there, or which has called it if that only passes calls on."""
     while (name := frame.f_globals.get("__name__")) in _FRONTS and frame.f_back:
         frame = frame.f_back
     return str(name).partition(".")[0]
 
 
-def around_taking_address(take: Callable[[torch.UntypedStorage, Callable[[], int]], int]) -> None:
-    """`take` is given the storage and the stock call, unless the caller is known not to keep the address."""
+def around_taking_address(
+    take: Callable[[torch.UntypedStorage, Callable[[], int], bool], int], trusted_thread: list[int]
+) -> None:
+    """`take` is given the storage, the stock call, and whether the caller may keep the address.
 
-    def data_ptr(stock: Any, holder: Any) -> Any:
-        if not (address := stock(holder)) or _caller() in _KEEP_NO_ADDRESS:
-            return address
-        with private.NoFunctionModes():
-            storage = holder.untyped_storage() if isinstance(holder, torch.Tensor) else holder
-        return take(storage, functools.partial(stock, holder))
+    It is left out for a caller that will not, on that one thread. Each launch of Triton's comes through here.
+    """
+
+    def telling(stock: Any) -> Any:
+        @functools.wraps(stock)
+        def data_ptr(holder: Any) -> Any:
+            address, caller = stock(holder), _package(sys._getframe())
+            may_keep = caller not in _KEEP_NO_ADDRESS
+            if not address or caller == "pinpool" or not may_keep and get_ident() in trusted_thread:
+                return address
+            with private.NoFunctionModes():
+                storage = holder.untyped_storage() if isinstance(holder, torch.Tensor) else holder
+            return take(storage, functools.partial(stock, holder), may_keep)
+
+        return private.skip_frame(data_ptr)
 
     for kind, name in itertools.product((torch.Tensor, torch.UntypedStorage), ("data_ptr", "const_data_ptr")):
         if hasattr(kind, name):
-            _wrap(kind, name, data_ptr)
-    private.skip_frame(_caller)
+            setattr(kind, name, private.named_as(telling(getattr(kind, name)), kind, name))
+    private.skip_frame(_package)
 
 
 def before_capture(tell: Callable[[bool], None]) -> None:
     """`tell` hears whether it is the compiler's, which checks the graph's addresses before each replay."""
 
     def begin(stock: Any, /, *args: Any, **kwargs: Any) -> Any:
-        tell(_caller() == "torch")
+        tell(_package(sys._getframe()) == "torch")
         return stock(*args, **kwargs)
 
     _wrap(torch.cuda.CUDAGraph, "capture_begin", begin)
