@@ -10,6 +10,7 @@ torch = pytest.importorskip("torch")
 from offloading import (  # noqa: E402
     BUDGETS,
     Stack,
+    least,
     twins,
 )
 from offloading import late_link as late_link  # noqa: E402
@@ -123,6 +124,15 @@ def test_quantized_weights_stream_and_count_at_their_real_size(device, quantize,
     handle.remove()
     assert all(each.device.type == "cpu" for each in model.state_dict().values())
     assert offload(model, device, "1GiB").stats()["pinned"] == 0 and torch.equal(model(x), resident(x))
+
+
+def test_every_leaf_of_a_quantized_weight_that_stays_is_counted(device):
+    torchao_int8(holder := Stack(1, 512))
+    model, table = Stack(), holder.layers[0].up.weight
+    alone = least(model, device)
+    model.register_buffer("table", table)
+    leaves = [getattr(table, name) for name in table.__tensor_flatten__()[0]]
+    assert len(leaves) > 1 and least(model, device) - alone == sum(it.nbytes for it in leaves)
 
 
 def llama(**options):

@@ -22,7 +22,7 @@ from offloading import (  # noqa: E402
 )
 from offloading import late_link as late_link  # noqa: E402
 from pinpool import _native  # noqa: E402
-from pinpool._offload import stores  # noqa: E402
+from pinpool._offload import mapped  # noqa: E402
 from pinpool._pools import owner  # noqa: E402
 from pinpool.torch import offload, save_async  # noqa: E402
 
@@ -39,9 +39,15 @@ def mapped_twins(make, device, folder):
     return model, resident, x, path
 
 
-def anonymous_memory():
+def memory_in_use():
+    """The process's own memory, less what glibc has only kept. That can be 64 MiB for each thread."""
     with open("/proc/self/status") as lines:
-        return sum(1024 * int(line.split()[1]) for line in lines if line.startswith(("RssAnon", "RssShmem")))
+        shared = sum(1024 * int(line.split()[1]) for line in lines if line.startswith("RssShmem"))
+    if not (report := getattr(ctypes.CDLL(None), "mallinfo2", None)):
+        pytest.skip("it needs glibc 2.33")
+    report.restype = type("Report", (ctypes.Structure,), {"_fields_": [("sizes", ctypes.c_size_t * 10)]})
+    mapped_blocks, other_blocks = (report().sizes[at] for at in (4, 7))
+    return shared + mapped_blocks + other_blocks
 
 
 @needs_proc
@@ -118,13 +124,15 @@ def test_a_mapped_model_is_run_saved_and_given_back_without_a_copy(device, tmp_p
     offload(earlier := transformers.LlamaModel.from_pretrained(tmp_path / "first"), device, host_budget=0)
     earlier(tokens), sum(it.sum() for it in resident.parameters()).isfinite()
     del earlier
-    stores.return_freed_memory()
-    before, handle = anonymous_memory(), offload(model, device, host_budget=0)
+    before, handle = memory_in_use(), offload(model, device, host_budget=0)
     assert torch.equal(model(tokens)[0], expected) and sum(it.sum() for it in model.parameters()).isfinite()
     model.save_pretrained(tmp_path / "second")
     assert torch.equal(model(tokens)[0], expected) and handle.stats()["pinned"] == 0
-    handle.remove(), stores.return_freed_memory()
-    assert anonymous_memory() - before < size / 2
+    handle.remove()
+    assert memory_in_use() - before < size / 2
+    assert all(
+        mapped.is_unwritten(it.detach().flatten().view(torch.uint8)) for it in model.layers.parameters()
+    )
     assert len({(tmp_path / it / "model.safetensors").read_bytes() for it in ("first", "second")}) == 1
 
 

@@ -3,6 +3,7 @@
 import copy
 import functools
 import gc
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -141,7 +142,11 @@ def test_a_backward_pass_that_raises_loses_nothing(device):
     )
     with torch.enable_grad(), pytest.raises(ZeroDivisionError):
         model(x).sum().backward()
-    assert not any(map(is_mirrored, model.parameters()))
+    # A GPU's thread of autograd drops the pass a moment after it has handed the error over.
+    deadline = time.monotonic() + 20
+    while any(map(is_mirrored, model.parameters())):
+        assert time.monotonic() < deadline
+        time.sleep(0.01)
     hook.remove(), [each.mul_(0.5) for it in (model, resident) for each in it.parameters()]
     assert_same_state(model, resident)
     assert torch.equal(model(x), resident(x)) and handle.stats()["on_device"] == 0

@@ -72,8 +72,13 @@ class Census:
         self.weights = [it for it in self.survey.weights if is_first or it.storage.device == subject.device]
         held = {it for it in self.weights if it.must_stay or not (is_first or subject.can_leave(it))}
         streamable = [it for it in self.weights if it not in held or is_home(it)]
-        self.staying = {it.name: it.size for it in held if not is_home(it)}
-        self.staying |= {name: it.numel() * it.itemsize for name, it in self.survey.others.items()}
+        # The leaves of a quantized weight all have its name.
+        self.staying = Counter[str]()
+        for name, size in itertools.chain(
+            ((it.name, it.size) for it in held if not is_home(it)),
+            ((name, it.numel() * it.itemsize) for name, it in self.survey.others),
+        ):
+            self.staying[name] += size
         self.fixed = sum(self.staying.values())
 
         own = Counter[nn.Module]()

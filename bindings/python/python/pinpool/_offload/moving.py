@@ -86,9 +86,9 @@ def within_budget(
 ) -> None:
     """`model.half()` makes each new weight on the device, so the streamed ones go home at once."""
 
-    def streamed() -> dict[str, tuple[Home, list[int]]]:
+    def streamed() -> list[tuple[str, Home, list[int]]]:
         found = ((it, homes.home(it.storage)) for it in _own_weights(module))
-        return {it.name: (home, [id(leaf.tensor) for leaf in it.leaves]) for it, home in found if home}
+        return [(it.name, home, [id(leaf.tensor) for leaf in it.leaves]) for it, home in found if home]
 
     before, housing = streamed(), streamer.housing
     conversion()
@@ -97,11 +97,12 @@ def within_budget(
     with streamer.lock:
         if streamer.stages:
             streamer.reset(has_changed=True)
-        old = (housing.by_store.get(home.store) for home, _ in before.values())
+        old = (housing.by_store.get(home.store) for _, home, _ in before)
         if any(tenant and tenant.bundle and not tenant.bundle.users() for tenant in old):
             housing.retain(lambda bundle: bundle.users() > 0)
-        now = (it for it in _own_weights(module) if it.name in before and it.storage.device == subject.device)
-        if new := [weight for weight in now if not is_home(weight) and subject.can_leave(weight)]:
+        names = {name for name, _, _ in before}
+        now = (it for it in _own_weights(module) if it.name in names and it.storage.device == subject.device)
+        if new := [it for it in now if not (it.must_stay or is_home(it)) and subject.can_leave(it)]:
             plainly(lambda: housing.add(new))
 
 

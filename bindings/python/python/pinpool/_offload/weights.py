@@ -142,7 +142,7 @@ class Survey:
                     mention = leaf, f"{prefix}.{name}".lstrip("."), module, stays
                     found.setdefault(id(leaf.tensor), []).append(mention)
         tensors = [mentions[0][0].tensor for mentions in found.values()]
-        self.others = {found[id(each)][0][1]: each for each in tensors if not has_bytes(each)}
+        self.others = [(found[id(each)][0][1], each) for each in tensors if not has_bytes(each)]
         self.weights: list[Weight] = []
         for storage, group in layouts.by_storage(filter(has_bytes, tensors)).items():
             is_aliased = storages.users([storage]) > len(group) or storage in addressed
