@@ -174,8 +174,8 @@ def storages_address_kept_from_a_call(model):
 @program
 def layers_through_earlier_addresses(model):
     weights = model.layers[1].down.weight, weight(model, 2)
-    addresses = [it.data_ptr() for it in weights]
-    inside(model, 1, lambda: [at(*pair).mul_(0.5) for pair in zip(addresses, weights, strict=True)])
+    table = torch.tensor([it.data_ptr() for it in weights])
+    inside(model, 1, lambda: [at(*pair).mul_(0.5) for pair in zip(table.tolist(), weights, strict=True)])
 
 
 @program
@@ -358,17 +358,25 @@ def test_an_alias_that_is_written_between_layers_while_a_graph_lives(device):
     assert torch.equal(result(model), result(resident))
 
 
-@pytest.mark.parametrize(
-    "take", [lambda it: it.data_ptr(), lambda it: to_dlpack(it.data)], ids=["number", "capsule"]
-)
-def test_a_layer_is_mirrored_again_once_its_address_is_dropped(device, take):
+def test_a_layer_is_mirrored_again_once_its_capsule_is_dropped(device):
     model, _, x = twins(lambda: Stack(3), device)
     offload(model, device)
-    seen, kept = note_mirrored(it.up for it in model.layers), take(weight(model))
+    seen, kept = note_mirrored(it.up for it in model.layers), to_dlpack(weight(model).data)
     model(x)
     del kept
     model(x)
     assert seen == [True, False, True, True, True, True]
+
+
+@pytest.mark.parametrize("reach", [weight, lambda it: it.state_dict()["layers.1.up.weight"]])
+def test_a_number_may_be_kept_in_any_form_so_its_layer_stays_at_home(device, reach):
+    model, _, x = twins(lambda: Stack(3), device)
+    offload(model, device)
+    seen = note_mirrored(it.up for it in model.layers)
+    with pytest.warns(UserWarning, match="data_ptr"):
+        reach(model).data_ptr()
+    model(x), model(x)
+    assert seen == [True, False, True] * 2
 
 
 def test_a_library_that_keeps_no_address_gets_the_mirrors(device):

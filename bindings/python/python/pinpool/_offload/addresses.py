@@ -4,6 +4,7 @@ import contextlib
 import functools
 import sys
 import threading
+import warnings
 import weakref
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
@@ -15,6 +16,11 @@ from . import guards, uses, weights
 from .homes import Bundle
 from .stores import Claim, Store
 from .streamer import Streamer, latest_thread, streamers
+
+_SLOW = (
+    "the program has taken the data_ptr() of an offloaded weight, so that layer now reads its weights in "
+    "pinned memory, which is slow for long batches; compare weights with `is` or id(), or before offload"
+)
 
 
 @functools.cache
@@ -52,14 +58,13 @@ def _called(streamer: Streamer) -> set[Store]:
 
 def _take_address(storage: torch.UntypedStorage, take: Callable[[], int], may_keep: bool) -> int:
     store = uses.store_of(storage)
-    is_called = store is not None and any(store in _called(each) for each in streamers())
     if may_keep:
         weights.addressed.add(storage)
-        if store:
-            # A layer that takes its own weights' addresses may keep them in any form, for any later call.
-            store.is_fixed, store.stays_home = True, store.stays_home or is_called
-        store = store or uses.store_of_host_view(storage)
-    if not store or is_called and not may_keep:
+        # The program may keep the number in any form, and write through it at any time.
+        if store := store or uses.store_of_host_view(storage):
+            store.is_fixed = store.stays_home = True
+            warnings.warn(_SLOW, stacklevel=1)
+    if not store or not may_keep and any(store in _called(each) for each in streamers()):
         return take()
     with _claiming([store]) as claim:
         address = take()

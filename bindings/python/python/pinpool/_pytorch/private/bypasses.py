@@ -29,7 +29,7 @@ _COLLECTIVES = (
 # These only compare the addresses that they take, or launch a kernel with them at once.
 _KEEP_NO_ADDRESS = {
     *("torch", "triton", "bitsandbytes", "torchao"),
-    *("transformers", "diffusers", "peft", "accelerate", "safetensors"),
+    *("transformers", "diffusers", "peft", "accelerate", "safetensors", "huggingface_hub"),
 }
 # Modules that only pass a call on. Generated code may have no module.
 _FRONTS = {
