@@ -167,16 +167,18 @@ def one_thread(monkeypatch):
     monkeypatch.setattr(streamer, "_has_other_threads", lambda: False)
 
 
+def is_streamed(weight):
+    return hasattr(guards.storages_of(weight)[0], "_pinpool_home")
+
+
 def is_mirrored(weight):
     """Whether it is streamed, and is on the device at this moment."""
-    storage = guards.storages_of(weight)[0]
-    return hasattr(storage, "_pinpool_home") and homes.home(storage) is None
+    return is_streamed(weight) and homes.home(guards.storages_of(weight)[0]) is None
 
 
 def note_mirrored(modules):
     """From now on, the list is told whether each of these modules finds its weight on the device."""
     seen = []
-    is_streamed = lambda weight: hasattr(guards.storages_of(weight)[0], "_pinpool_home")  # noqa: E731
     for module in modules:
         module.register_forward_pre_hook(
             lambda it, _: seen.append(is_mirrored(it.weight) or not is_streamed(it.weight))

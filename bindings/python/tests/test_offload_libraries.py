@@ -10,6 +10,7 @@ torch = pytest.importorskip("torch")
 from offloading import (  # noqa: E402
     BUDGETS,
     Stack,
+    is_streamed,
     least,
     twins,
 )
@@ -133,6 +134,15 @@ def test_every_leaf_of_a_quantized_weight_that_stays_is_counted(device):
     model.register_buffer("table", table)
     leaves = [getattr(table, name) for name in table.__tensor_flatten__()[0]]
     assert len(leaves) > 1 and least(model, device) - alone == sum(it.nbytes for it in leaves)
+
+
+def test_a_conversion_that_replaces_only_one_leaf_of_a_quantized_weight(device):
+    model, resident, _ = twins(lambda: (bitsandbytes_4(made := Stack(4, 512).eval()), made)[1], device)
+    flipped = lambda it: it.data.flip(0) if it.dtype == torch.uint8 else it  # noqa: E731
+    offload(model, device), model._apply(flipped), resident._apply(flipped)
+    for it in (layer.up.weight for layer in model.layers):
+        assert is_streamed(it) and is_streamed(it.quant_state.absmax) and not is_streamed(it.quant_state.code)
+    assert torch.equal(model(x := torch.rand(32, 512, device=device)), resident(x))
 
 
 def llama(**options):
