@@ -3,6 +3,7 @@
 mod allocator;
 mod checkpoint;
 mod copies;
+mod interrupt;
 #[cfg(target_os = "linux")]
 mod ipc;
 mod mirror;
@@ -91,6 +92,7 @@ mod _native {
         allocator::{configure_torch, torch_hooks},
         checkpoint::{Checkpoint, Occupant, Replacement, fail_at_exit, header, snapshot},
         copies::{copy_hooks, staged_bytes},
+        interrupt::{interrupt, once_in_each_thread},
         mirror::Mirror,
         pool::{Block, NativePool, note_use, pools},
         settings::{Settings, parse_size},

@@ -16,7 +16,7 @@ from offloading import late_link as late_link  # noqa: E402
 from pinpool._offload import streams  # noqa: E402
 from pinpool.torch import offload  # noqa: E402
 from test_offload_changes import weight  # noqa: E402
-from test_offload_threads import FORMS, needs_monitoring  # noqa: E402
+from test_offload_threads import FORMS  # noqa: E402
 
 
 @needs_driver
@@ -36,7 +36,6 @@ def test_a_change_of_address_follows_the_other_streams_and_holds_them_back():
         assert were_held == (True, True)
 
 
-@needs_monitoring
 def test_every_stream_that_is_or_was_current_is_gathered(monkeypatch):
     class Stream:
         def __init__(self):

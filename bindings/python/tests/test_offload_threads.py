@@ -24,7 +24,6 @@ from test_offload_changes import inside, weight  # noqa: E402
 FORMS = pytest.mark.parametrize(
     "options", [{}, {"pack": True}, {"host_budget": 0}], ids=["plain", "packed", "not pinned"]
 )
-needs_monitoring = pytest.mark.skipif(not hasattr(sys, "monitoring"), reason="it needs Python 3.12")
 
 
 @pytest.mark.parametrize("how", ["load_state_dict", "data", "in place", "kept views"])
@@ -73,6 +72,26 @@ def test_threads_that_need_each_others_weights_do_not_deadlock(device):
     work = lambda a, b: [(a(x), weight(a) - weight(b))[1].any() for _ in range(20)]  # noqa: E731
     both = threads.submit(work, first, second), threads.submit(work, second, first)
     assert not any(any(each.result(60)) for each in both) and torch.equal(first(x), resident(x))
+
+
+def test_threads_that_offload_a_processs_first_models_together():
+    program = """
+        import sys, threading, torch
+        from concurrent.futures import ThreadPoolExecutor
+        from offloading import Stack, twins
+        from pinpool._offload import attach
+        from pinpool.torch import offload
+
+        def run(model, resident, x):
+            together.wait(), offload(model, "cpu")
+            assert all(torch.equal(model(x), resident(x)) for _ in range(3))
+
+        depth = lambda it: 1 + depth(it.__wrapped__) if hasattr(it, "__wrapped__") else 0
+        together, _ = threading.Barrier(count := int(sys.argv[1])), sys.setswitchinterval(1e-5)
+        list(ThreadPoolExecutor(count).map(run, *zip(*[twins(Stack, "cpu") for _ in range(count)])))
+        print(*map(depth, (attach.Call.begin, torch.nn.Module._apply, torch.Tensor.data_ptr)))
+    """
+    assert run(program, 4, env=HERE) == run(program, 1, env=HERE)
 
 
 class Slow:
@@ -161,7 +180,6 @@ def test_threads_that_wait_or_have_other_tensors_keep_no_layer_at_home(device):
     assert seen == [True] * 6
 
 
-@needs_monitoring
 @FORMS
 def test_a_thread_that_goes_from_one_write_straight_to_the_next(device, options):
     model, _, x = twins(lambda: Stack(3, 512), device)
@@ -182,7 +200,6 @@ def test_a_thread_that_goes_from_one_write_straight_to_the_next(device, options)
     assert total.result() > 0 and bool((view == total.result()).all())
 
 
-@needs_monitoring
 def test_a_thread_that_is_always_in_an_operation_is_paused_and_keeps_nothing_alive(monkeypatch):
     model, _, x = twins(lambda: Stack(3), "cpu")
     offload(model, "cpu"), monkeypatch.setattr(watch, "_BRIEFLY", 5)

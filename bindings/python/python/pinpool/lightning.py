@@ -12,6 +12,7 @@ from lightning.fabric.plugins import TorchCheckpointIO
 
 from ._checkpoint import queue
 from ._checkpoint.background import save_pickled
+from ._pytorch.once import once
 
 
 class CheckpointIO(TorchCheckpointIO):
@@ -56,7 +57,7 @@ def _local(path: Any) -> str | None:
     return name if isinstance(system, LocalFileSystem) else None
 
 
-@functools.cache
+@once
 def _wait_in_fsspec() -> None:
     """Lightning loads checkpoints, and picks unused names for them, without asking its plugin.
 

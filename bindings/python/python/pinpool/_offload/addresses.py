@@ -1,7 +1,6 @@
 """Keeping a weight at home while something has its bare address, which cannot follow it to a mirror."""
 
 import contextlib
-import functools
 import sys
 import threading
 import warnings
@@ -11,6 +10,7 @@ from typing import Any
 
 import torch
 
+from .._pytorch.once import once
 from .._pytorch.private import bypasses, exports
 from . import guards, uses, weights
 from .homes import Bundle
@@ -23,7 +23,7 @@ _SLOW = (
 )
 
 
-@functools.cache
+@once
 def watch() -> None:
     """It is for when a process first streams a weight."""
     exports.watch(_export)

@@ -12,6 +12,7 @@ import torch
 from torch import nn
 
 from .._pytorch import layouts, private
+from .._pytorch.once import once
 from .._pytorch.private import graphs, modules
 from .._pytorch.private.storages import plainly
 from . import casts, state, weights
@@ -191,7 +192,7 @@ def _tokens(values: tuple[Any, ...]) -> float:
     return math.inf if first is None else math.prod(first.shape[:-1])
 
 
-@functools.cache
+@once
 def _keep_compiler_out() -> None:
     """It skips these, and still compiles what `__call__` calls. This is done late, since it imports the
     compiler.

@@ -1,6 +1,5 @@
 """What a model is made of now, and whether that has changed."""
 
-import functools
 import itertools
 import math
 import operator
@@ -14,6 +13,7 @@ import torch
 from torch import nn
 
 from .._pytorch import private
+from .._pytorch.once import once
 from .._pytorch.private import storages
 from .homes import Bundle, is_home
 from .layers import Division, Layer
@@ -156,7 +156,7 @@ class Changes:
         return any(map(operator.lt, self.counts(), self.references)) or self.now() != self.form
 
 
-@functools.cache
+@once
 def _count_additions() -> None:
     def count(module: nn.Module, *_: object) -> None:
         _additions[0] += module in offloaded

@@ -18,6 +18,7 @@ import numpy as np
 import torch
 
 from .. import _native
+from .._pytorch.once import once
 from .._pytorch.private import bypasses
 
 # In /proc/self/pagemap, these bits say that a page is in memory, is swapped out, and is a file's.
@@ -63,7 +64,7 @@ class File:
             close(self.descriptor)
 
 
-@functools.cache
+@once
 def _open_files() -> "weakref.WeakSet[File]":
     bypasses.before_emptying_a_file(_step_aside)
     return weakref.WeakSet()

@@ -5,7 +5,6 @@ moment, so each change of that address is ordered with all of these streams.
 """
 
 import functools
-import gc
 import threading
 import weakref
 from collections.abc import Callable
@@ -13,6 +12,7 @@ from typing import Any
 
 import torch
 
+from .._pytorch.once import once
 from .._pytorch.private import current_stream
 from . import threads
 
@@ -21,8 +21,8 @@ class Streams:
     """With `lock` held, no thread changes its stream."""
 
     def __init__(self, device: torch.device) -> None:
-        self.device, self.lock = device, threading.RLock()
-        # These count as current at all times, and the others by their threads.
+        self.device, self.lock, self.is_started = device, threading.RLock(), False
+        # The default stream counts as current at all times, and the others by their threads.
         self.standing: list[Any] = []
         self.current: dict[int, Any] = {}
         # For each stream that is current no longer, the end of its work.
@@ -31,15 +31,15 @@ class Streams:
         self.latest: Any = None
 
     def start(self) -> None:
-        if self.device.type != "cuda" or self in _all:
+        if self.device.type != "cuda" or self.is_started:
             return
         self.standing = [torch.cuda.default_stream(self.device)]
         _all[self] = None
         _listen()
         self.enter()
-        if not all(threads.ask(thread, "stream", _enter) for thread in threads.others()):
-            made = (each for each in gc.get_referrers(torch.cuda.Stream) if type(each) is torch.cuda.Stream)
-            self.standing = list({*self.standing, *(each for each in made if each.device == self.device)})
+        for thread in threads.others():
+            threads.ask(thread, "stream", _enter)
+        self.is_started = True
 
     def enter(self) -> None:
         stream = torch.cuda.current_stream(self.device)
@@ -80,6 +80,6 @@ _enter = functools.partial(_tell_all, Streams.enter)
 _leave = functools.partial(_tell_all, lambda streams: streams.leave(threading.get_ident()))
 
 
-@functools.cache
+@once
 def _listen() -> None:
     current_stream.around_each_change(_leave, _enter)

@@ -1,7 +1,11 @@
 """Having another of the program's threads run a function between two of its steps."""
 
+import concurrent.futures.thread
 import functools
+import itertools
+import operator
 import os
+import selectors
 import sys
 import threading
 import types
@@ -10,7 +14,12 @@ from typing import Any
 
 import torch
 
+from .. import _native
 from .._pytorch import private
+from .._pytorch.once import once
+
+# Most idle threads are in one of these files. They call nothing that could be an event loop, except in `run`.
+_IDLE = {each.__file__ for each in (threading, selectors, concurrent.futures.thread)}
 
 
 def others() -> dict[int, types.FrameType]:
@@ -21,16 +30,11 @@ def others() -> dict[int, types.FrameType]:
 
 
 class _Requests:
-    """Python's hooks for debuggers tell of a thread's next step in the code that it was seen in."""
+    """The work that each thread has yet to do, and the code that it was seen in."""
 
-    def __init__(self, monitoring: Any, tool: int) -> None:
-        self.monitoring, self.tool = monitoring, tool
+    def __init__(self) -> None:
         self.forget()
-        self.codes: set[types.CodeType] = set()
-        monitoring.use_tool_id(tool, "pinpool")
         private.skip_frame(_Requests.step)
-        for event in (monitoring.events.INSTRUCTION, monitoring.events.PY_UNWIND):
-            monitoring.register_callback(tool, event, self.step)
         self.answer_uncompiled = torch.compiler.disable(self.answer)
         if hasattr(os, "register_at_fork"):
             os.register_at_fork(after_in_child=self.forget)
@@ -43,55 +47,101 @@ class _Requests:
         with self.lock:
             works, code = self.waiting.get(thread, (None, {}))[1] | {purpose: work}, None
             # A thread that moves before the hook is set might never come back to that code.
-            while (now := _code_of(thread)) and now is not code:
-                self.waiting[thread] = (code := now), works
-                self.set_hooks()
+            while (now := _frame_of(thread)) and now.f_code is not code:
+                self.waiting[thread] = (code := now.f_code), works
+                self.set_hooks(thread)
 
-    def set_hooks(self) -> None:
-        living, events = set(sys._current_frames()), self.monitoring.events
-        self.waiting = {thread: request for thread, request in self.waiting.items() if thread in living}
-        wanted = {code for code, _ in self.waiting.values()}
-        self.codes |= wanted
-        for code in self.codes:
-            self.monitoring.set_local_events(self.tool, code, events.INSTRUCTION * (code in wanted))
-        self.monitoring.set_events(self.tool, events.PY_UNWIND * bool(wanted))
-        self.codes = wanted
+    def set_hooks(self, thread: int) -> None:
+        """Has Python call `step` for this thread if it is waiting, and not otherwise."""
+        raise NotImplementedError
 
-    def step(self, code: types.CodeType, *_: object) -> None:
-        if (request := self.waiting.get(threading.get_ident())) and request[0] is code:
+    def step(self, *_: object) -> None:
+        if threading.get_ident() in self.waiting:
             self.answer_uncompiled()
 
     def answer(self) -> None:
         with self.lock:
             _, works = self.waiting.pop(threading.get_ident())
-            self.set_hooks()
+            self.set_hooks(threading.get_ident())
         for work in works.values():
             work()
 
 
-def _code_of(thread: int) -> types.CodeType | None:
+class _Monitored(_Requests):
+    """From Python 3.12 on, the hooks for debuggers belong to pieces of code.
+
+    A thread may not go back to the code that it was seen in, as when an event loop in C calls other code. So
+    every call is watched too, unless the thread is known to be idle.
+    """
+
+    def __init__(self, monitoring: Any) -> None:
+        # The first two of the tools' numbers have no set use.
+        free = [tool for tool in (4, 3, 5, 2, 1, 0) if not monitoring.get_tool(tool)]
+        if not free:
+            raise RuntimeError("offload needs one of the six tools of sys.monitoring, and all are in use")
+        super().__init__()
+        self.monitoring, self.tool, self.codes = monitoring, free[0], set[types.CodeType]()
+        self.rounds = itertools.count(1)
+        monitoring.use_tool_id(self.tool, "pinpool")
+        for event in (monitoring.events.INSTRUCTION, monitoring.events.PY_UNWIND):
+            monitoring.register_callback(self.tool, event, self.step)
+
+    def set_hooks(self, thread: int) -> None:
+        living, monitoring, events = set(sys._current_frames()), self.monitoring, self.monitoring.events
+        self.waiting = {each: request for each, request in self.waiting.items() if each in living}
+        wanted = {code for code, _ in self.waiting.values()}
+        are_idle = all(code.co_filename in _IDLE and code.co_name != "run" for code in wanted)
+        entries = [] if are_idle else [events.PY_START, events.PY_RESUME, events.PY_THROW]
+        step_once = functools.partial(_native.once_in_each_thread, next(self.rounds), self.step)
+        for event in entries:
+            monitoring.register_callback(self.tool, event, step_once)
+        # Python drops the hooks of instructions when two tools come to share an event, so they are set anew.
+        # No thread runs between these steps, since `map` runs no Python.
+        shared = sum(entries) | events.PY_UNWIND * bool(wanted)
+        set_local = functools.partial(functools.partial, monitoring.set_local_events, self.tool)
+        self.codes |= wanted
+        steps = [
+            functools.partial(monitoring.set_events, self.tool, shared),
+            *(set_local(code, 0) for code in self.codes),
+            *(set_local(code, events.INSTRUCTION) for code in wanted),
+        ]
+        list(map(operator.methodcaller("__call__"), steps))
+        self.codes = wanted
+
+
+class _Traced(_Requests):
+    """Before Python 3.12 they belong to threads, and a frame must ask to be heard within a line."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.frames: dict[int, types.FrameType] = {}
+
+    def set_hooks(self, thread: int) -> None:
+        if thread in self.waiting:
+            # From here on the thread cannot leave its frame unheard.
+            _native.interrupt(thread, self.step)
+            if (frame := _frame_of(thread)) and not frame.f_trace_opcodes:
+                self.frames[thread], frame.f_trace_opcodes = frame, True
+        elif frame := self.frames.pop(thread, None):
+            frame.f_trace_opcodes = False
+
+
+def _frame_of(thread: int) -> types.FrameType | None:
     """What it is running. If that is an earlier request, it is what it will go back to."""
     found = frame = others().get(thread)
     while frame:
         if frame.f_code is _Requests.step.__code__:
             found = frame.f_back
         frame = frame.f_back
-    return found and found.f_code
+    return found
 
 
-@functools.cache
-def _requests() -> _Requests | None:
-    """Two of the tools' numbers have no set use."""
+@once
+def _requests() -> _Requests:
     monitoring = getattr(sys, "monitoring", None)
-    free = [tool for tool in (4, 3) if monitoring and not monitoring.get_tool(tool)]
-    return _Requests(monitoring, free[0]) if free else None
+    return _Monitored(monitoring) if monitoring else _Traced()
 
 
-def ask(thread: int, purpose: str, work: Callable[[], object]) -> bool:
-    """Has another thread do this before its next step, in place of earlier work for the same purpose.
-
-    Returns False if this Python cannot do that.
-    """
-    if requests := _requests():
-        requests.add(thread, purpose, work)
-    return bool(requests)
+def ask(thread: int, purpose: str, work: Callable[[], object]) -> None:
+    """Has another thread do this before its next step, in place of earlier work for the same purpose."""
+    _requests().add(thread, purpose, work)

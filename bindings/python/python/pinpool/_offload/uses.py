@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from .._pytorch import layouts
+from .._pytorch.once import once
 from .._pytorch.private import bypasses
 from .._pytorch.private.storages import plainly
 from . import errand, guards, homes
@@ -48,7 +49,7 @@ class _Listener:
         return bool(done)
 
 
-@functools.cache
+@once
 def _watch_rebinding() -> None:
     bypasses.before_rebinding(guards.before_rebinding)
 

@@ -10,6 +10,7 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from .. import private
+from ..once import once
 
 _METHODS = "_next_data", "_shutdown_workers"
 _FIELDS = "_num_workers", "_pin_memory", "_collate_fn", "_shutdown", "_workers"
@@ -22,7 +23,7 @@ class Route(NamedTuple):
     after_shutdown: Callable[[list[Any]], None]
 
 
-@functools.cache
+@once
 def watch(choose: Callable[[Any, Callable[[Any], Any], bool], Route | None]) -> None:
     """`choose` is given each new iterator's loader, its `collate_fn`, and whether it pins."""
     base, workers = private.BaseIterator, private.WorkersIterator

@@ -14,6 +14,7 @@ import torch
 from torch import nn
 
 from .. import private
+from ..once import once
 
 _SLOT = "_compiled_call_impl"
 # No hook has this number.
@@ -63,7 +64,7 @@ def forget_compiled(model: nn.Module) -> None:
         torch.compiler.reset()
 
 
-@functools.cache
+@once
 def _wrap_methods() -> None:
     """Modules that are not intercepted notice nothing of this."""
     kind: Any = nn.Module
