@@ -2,6 +2,7 @@
 
 import contextlib
 import operator
+import os
 import queue
 import sys
 import threading
@@ -165,6 +166,21 @@ def test_calls_are_watched_only_while_a_thread_might_make_one_unheard():
         threads.ask(thread, "note", int), print(are_watched()), finish(), print(are_watched())
     """
     assert run(program, env=HERE).split() == ["False", "True", "False"]
+
+
+@needs_monitoring
+@pytest.mark.skipif(not hasattr(os, "fork"), reason="it needs fork")
+def test_a_forked_child_watches_nothing_for_threads_that_it_lacks():
+    program = """
+        import os, sys, warnings
+        from test_offload_asking import threads, waiting
+
+        threads.ask(waiting(lambda wait: wait())[0], "note", int), warnings.simplefilter("ignore")
+        if not os.fork():
+            os._exit(bool(sys.monitoring.get_events(4)))
+        print(bool(sys.monitoring.get_events(4)), os.wait()[1])
+    """
+    assert run(program, env=HERE) == "True 0"
 
 
 @needs_monitoring

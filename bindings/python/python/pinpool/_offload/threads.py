@@ -33,15 +33,16 @@ class _Requests:
     """The work that each thread has yet to do, and the code that it was seen in."""
 
     def __init__(self) -> None:
-        self.forget()
+        self.lock = threading.RLock()
+        self.waiting: dict[int, tuple[types.CodeType, dict[str, Callable[[], object]]]] = {}
         private.skip_frame(_Requests.step)
         self.answer_uncompiled = torch.compiler.disable(self.answer)
         if hasattr(os, "register_at_fork"):
             os.register_at_fork(after_in_child=self.forget)
 
     def forget(self) -> None:
-        self.lock = threading.RLock()
-        self.waiting: dict[int, tuple[types.CodeType, dict[str, Callable[[], object]]]] = {}
+        self.lock, self.waiting = threading.RLock(), {}
+        self.set_hooks(threading.get_ident())
 
     def add(self, thread: int, purpose: str, work: Callable[[], object]) -> None:
         with self.lock:
@@ -79,10 +80,10 @@ class _Monitored(_Requests):
         free = [tool for tool in (4, 3, 5, 2, 1, 0) if not monitoring.get_tool(tool)]
         if not free:
             raise RuntimeError("offload needs one of the six tools of sys.monitoring, and all are in use")
-        super().__init__()
         self.monitoring, self.tool, self.codes = monitoring, free[0], set[types.CodeType]()
         self.rounds = itertools.count(1)
         monitoring.use_tool_id(self.tool, "pinpool")
+        super().__init__()
         for event in (monitoring.events.INSTRUCTION, monitoring.events.PY_UNWIND):
             monitoring.register_callback(self.tool, event, self.step)
 
@@ -113,8 +114,8 @@ class _Traced(_Requests):
     """Before Python 3.12 they belong to threads, and a frame must ask to be heard within a line."""
 
     def __init__(self) -> None:
-        super().__init__()
         self.frames: dict[int, types.FrameType] = {}
+        super().__init__()
 
     def set_hooks(self, thread: int) -> None:
         if thread in self.waiting:
