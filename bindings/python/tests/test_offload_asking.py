@@ -1,6 +1,7 @@
 """Having another thread run a function at its next step, which each version of Python does in its own way."""
 
 import contextlib
+import functools
 import operator
 import os
 import queue
@@ -73,10 +74,14 @@ def test_a_thread_whose_loop_is_in_c_does_the_work_before_its_next_callback(how)
     assert seen == ["asked", "callback"]
 
 
-def test_a_thread_whose_target_is_a_loop_in_c():
+@pytest.mark.parametrize("part", ["target", "run"])
+def test_a_thread_that_is_only_a_loop_in_c(part):
     seen, items = [], queue.SimpleQueue()
     loop = map(lambda _: seen.append("callback"), iter(items.get, None))
-    (thread := threading.Thread(target=list, args=[loop])).start(), time.sleep(0.3)
+    thread = threading.Thread(target=list, args=[loop])
+    if part == "run":
+        thread.run = functools.partial(list, loop)
+    thread.start(), time.sleep(0.3)
     threads.ask(thread.ident, "note", lambda: seen.append("asked"))
     items.put(0), items.put(None), thread.join()
     assert seen == ["asked", "callback"]

@@ -18,8 +18,12 @@ from .. import _native
 from .._pytorch import private
 from .._pytorch.once import once
 
-# Most idle threads are in one of these files. They call nothing that could be an event loop, except in `run`.
-_IDLE = {each.__file__ for each in (threading, selectors, concurrent.futures.thread)}
+# Most idle threads wait in one of these, and come back to it. One that is left out costs only time.
+_IDLE = {
+    *((threading.__file__, name) for name in ("wait", "join", "_wait_for_tstate_lock", "_shutdown")),
+    (selectors.__file__, "select"),
+    (concurrent.futures.thread.__file__, "_worker"),
+}
 
 
 def others() -> dict[int, types.FrameType]:
@@ -91,22 +95,20 @@ class _Monitored(_Requests):
         living, monitoring, events = set(sys._current_frames()), self.monitoring, self.monitoring.events
         self.waiting = {each: request for each, request in self.waiting.items() if each in living}
         wanted = {code for code, _ in self.waiting.values()}
-        are_idle = all(code.co_filename in _IDLE and code.co_name != "run" for code in wanted)
+        are_idle = all((code.co_filename, code.co_name) in _IDLE for code in wanted)
         entries = [] if are_idle else [events.PY_START, events.PY_RESUME, events.PY_THROW]
         step_once = functools.partial(_native.once_in_each_thread, next(self.rounds), self.step)
         for event in entries:
             monitoring.register_callback(self.tool, event, step_once)
         # Python drops the hooks of instructions when two tools come to share an event, so they are set anew.
-        # No thread runs between these steps, since `map` runs no Python.
-        shared = sum(entries) | events.PY_UNWIND * bool(wanted)
-        set_local = functools.partial(functools.partial, monitoring.set_local_events, self.tool)
+        # No thread runs between these steps, since `starmap` runs no Python.
         self.codes |= wanted
         steps = [
-            functools.partial(monitoring.set_events, self.tool, shared),
-            *(set_local(code, 0) for code in self.codes),
-            *(set_local(code, events.INSTRUCTION) for code in wanted),
+            (monitoring.set_events, self.tool, sum(entries) | events.PY_UNWIND * bool(wanted)),
+            *((monitoring.set_local_events, self.tool, code, 0) for code in self.codes),
+            *((monitoring.set_local_events, self.tool, code, events.INSTRUCTION) for code in wanted),
         ]
-        list(map(operator.methodcaller("__call__"), steps))
+        list(itertools.starmap(operator.call, steps))
         self.codes = wanted
 
 
