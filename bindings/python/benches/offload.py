@@ -102,7 +102,7 @@ def text() -> None:
 def mapped() -> None:
     """The Llama at 16 tokens, from files that `from_pretrained` has mapped. The first run saves them.
 
-    To try a cap on memory, run it again in a container that has one, with `--ways offload`.
+    To try a cap on memory, run it again in a container that has one, with one of `--ways`.
     """
     folder, prompt = options.folder, torch.arange(16, device="cuda")[None]
     if not (folder / "expected.pt").exists():
@@ -169,7 +169,7 @@ def fits() -> None:
         WAYS["8GiB"](models[1])
         works = [decoding(model, 8) for model in models]
         is_equal = torch.equal(*(work() for work in works))
-        times = zip(*([seconds(work) for work in works] for _ in range(7)), strict=True)
+        times = zip(*([seconds(work) for work in works] for _ in range(20)), strict=True)
         row(
             f"a token, adapters {has_adapters}: resident, ms; all fits, ms; equal",
             *(min(it) * 125 for it in times),
@@ -212,16 +212,18 @@ def in_four_bits(model: Any) -> None:
                 setattr(parent, name, new)
 
 
+# diffusers goes before `offload`, whose wrappers would slow its changes of stream. The host's cores set the
+# pace of a quantized step, and their speed drifts, so those take more turns.
 def image() -> None:
-    compare("FLUX", ["resident", "offload", "packed", "diffusers"], lambda: flux(lambda _: None))
+    compare("FLUX", ["resident", "diffusers", "offload", "packed"], lambda: flux(lambda _: None), 5)
 
 
 def float8() -> None:
-    compare("FLUX in float8", ["resident", "offload", "diffusers"], lambda: flux(in_float8))
+    compare("FLUX in float8", ["resident", "diffusers", "offload"], lambda: flux(in_float8), 20)
 
 
 def four_bits() -> None:
-    compare("FLUX in 4 bits", ["resident", "offload", "diffusers"], lambda: flux(in_four_bits))
+    compare("FLUX in 4 bits", ["resident", "diffusers", "offload"], lambda: flux(in_four_bits), 20)
 
 
 def compiled() -> None:
