@@ -146,13 +146,37 @@ def test_threads_that_start_and_end_while_they_are_asked():
             threads.ask(thread.ident, thread.name, lambda done=lists[1]: answered.append(done.append(True)))
             lists[0].append(True), thread.join()
 
-    answered, interval, askers = [], sys.getswitchinterval(), [threading.Thread(target=churn) for _ in "abc"]
+    askers = [threading.Thread(target=churn, daemon=True) for _ in "abc"]
+    answered, interval = [], sys.getswitchinterval()
     sys.setswitchinterval(1e-5), [each.start() for each in askers]
     deadline = time.monotonic() + 60
     while len(answered) < 300 and time.monotonic() < deadline:
         time.sleep(0.05)
-    is_over.set(), [each.join() for each in askers], sys.setswitchinterval(interval)
-    assert len(answered) >= 300 and not late
+    is_over.set(), [each.join(20) for each in askers], sys.setswitchinterval(interval)
+    assert len(answered) >= 300 and not late and not any(each.is_alive() for each in askers)
+
+
+def test_a_thread_goes_on_if_a_request_is_dropped_just_as_it_is_heard(monkeypatch):
+    """That happens to a new thread with the number of one that has ended."""
+    seen, frames = [], sys._current_frames
+    thread, finish = waiting(lambda wait: seen.append(wait()))
+    other, finish_other = waiting(lambda wait: wait())
+    threads.ask(thread, "note", lambda: seen.append("dropped"))
+    with threads._requests().lock, monkeypatch.context() as patch:
+        (finishing := threading.Thread(target=finish)).start(), time.sleep(0.3)
+        patch.setattr(sys, "_current_frames", lambda: {k: it for k, it in frames().items() if k != thread})
+        threads.ask(other, "note", int), threads.ask(thread, "note", int)
+    finishing.join(), finish_other()
+    assert seen == [0]
+
+
+def test_a_thread_that_ends_before_its_hook_is_set_leaves_no_request(monkeypatch):
+    (thread, finish), frames = waiting(lambda wait: wait()), sys._current_frames
+    looks = [frames(), frames()]
+    finish(), time.sleep(0.1)
+    monkeypatch.setattr(sys, "_current_frames", lambda: looks.pop() if looks else frames())
+    threads.ask(thread, "note", int)
+    assert not looks and thread not in threads._requests().waiting
 
 
 @needs_monitoring

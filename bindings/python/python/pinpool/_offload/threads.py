@@ -55,6 +55,15 @@ class _Requests:
             while (now := _frame_of(thread)) and now.f_code is not code:
                 self.waiting[thread] = (code := now.f_code), works
                 self.set_hooks(thread)
+            if not now:
+                self.take(thread)
+
+    def take(self, thread: int) -> list[Callable[[], object]]:
+        """There may be none by now, since a new thread can hear what was asked of an ended one."""
+        with self.lock:
+            _, works = self.waiting.pop(thread, (None, {}))
+            self.set_hooks(thread)
+        return list(works.values())
 
     def set_hooks(self, thread: int) -> None:
         """Has Python call `step` for this thread if it is waiting, and not otherwise."""
@@ -65,10 +74,7 @@ class _Requests:
             self.answer_uncompiled()
 
     def answer(self) -> None:
-        with self.lock:
-            _, works = self.waiting.pop(threading.get_ident())
-            self.set_hooks(threading.get_ident())
-        for work in works.values():
+        for work in self.take(threading.get_ident()):
             work()
 
 
@@ -146,5 +152,8 @@ def _requests() -> _Requests:
 
 
 def ask(thread: int, purpose: str, work: Callable[[], object]) -> None:
-    """Has another thread do this before its next step, in place of earlier work for the same purpose."""
+    """Has another thread do this before its next step, in place of earlier work for the same purpose.
+
+    If that thread ends first, a new one that gets its number may do the work.
+    """
     _requests().add(thread, purpose, work)
