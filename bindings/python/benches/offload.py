@@ -12,6 +12,7 @@ import functools
 import gc
 import importlib
 import itertools
+import statistics
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -169,10 +170,11 @@ def fits() -> None:
         WAYS["8GiB"](models[1])
         works = [decoding(model, 8) for model in models]
         is_equal = torch.equal(*(work() for work in works))
-        times = zip(*([seconds(work) for work in works] for _ in range(20)), strict=True)
+        pairs = [[seconds(work) for work in works] for _ in range(20)]
         row(
-            f"a token, adapters {has_adapters}: resident, ms; all fits, ms; equal",
-            *(min(it) * 125 for it in times),
+            f"a token, adapters {has_adapters}: resident, ms; all fits, ms; median ratio of a pair; equal",
+            *(min(it) * 125 for it in zip(*pairs, strict=True)),
+            statistics.median(ours / resident for resident, ours in pairs),
             is_equal,
         )
 
