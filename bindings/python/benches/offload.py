@@ -56,7 +56,10 @@ WAYS: dict[str, Callable[[Any], Any]] = {
 def compare(
     name: str, ways: list[str], make: Callable[[], tuple[Any, dict[str, Work]]], turns: int = 3
 ) -> None:
-    """Prints the least time of each work in each way, and whether its result is that of the first way."""
+    """Prints the least time of each work in each way, and whether its result is that of the first way.
+
+    diffusers goes before `offload`, whose wrappers would slow its changes of stream.
+    """
     expected: dict[str, torch.Tensor] = {}
     for way in options.ways or ways:
         gc.collect()
@@ -97,7 +100,7 @@ def text() -> None:
             f"{it.numel()} tokens": functools.partial(lambda it: model(it)[0], it) for it in prompts
         }
 
-    compare("Llama", ["resident", "offload", "packed", "unpinned", "half", "diffusers"], make, 5)
+    compare("Llama", ["resident", "diffusers", "offload", "packed", "unpinned", "half"], make, 5)
 
 
 def mapped() -> None:
@@ -214,12 +217,11 @@ def in_four_bits(model: Any) -> None:
                 setattr(parent, name, new)
 
 
-# diffusers goes before `offload`, whose wrappers would slow its changes of stream. The host's cores set the
-# pace of a quantized step, and their speed drifts, so those take more turns.
 def image() -> None:
     compare("FLUX", ["resident", "diffusers", "offload", "packed"], lambda: flux(lambda _: None), 5)
 
 
+# The host's cores set the pace of a quantized step, and their speed drifts, so those take more turns.
 def float8() -> None:
     compare("FLUX in float8", ["resident", "diffusers", "offload"], lambda: flux(in_float8), 20)
 
