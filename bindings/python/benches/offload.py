@@ -231,9 +231,6 @@ def four_bits() -> None:
 
 
 def compiled() -> None:
-    # `offload` does this within a layer, which would have its layers compiled anew. Inductor chooses kernels
-    # by timing them, so only models that run the same graphs are sure to give the same bits.
-    torch.set_autocast_cache_enabled(False)
     for batch in options.batches or [8]:
         torch.compiler.reset()
         make = functools.partial(flux, lambda it: it.compile_repeated_blocks(), batch)

@@ -252,6 +252,24 @@ def test_compiled_layers_stay_compiled_and_share_one_graph(device, what, is_firs
 
 
 @pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("layers", [2, 5, 7])
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode, torch.enable_grad])
+def test_streamed_layers_run_the_graph_of_resident_ones(device, layers, mode):
+    """Another compilation could choose other kernels, with other bits."""
+    (model, resident, x), graphs = twins(Stack, device), []
+    torch.compiler.reset()
+
+    def backend(graph, _):
+        return graphs.append(graph) or graph
+
+    [layer.compile(backend=backend) for layer in (*model.layers, *resident.layers)]
+    handle = offload(model, device, layers * LAYER)
+    with mode():
+        expected, count = resident(x), len(graphs)
+        assert torch.equal(model(x), expected) and len(graphs) == count and handle.stats()["uploaded"]
+
+
+@pytest.mark.filterwarnings("ignore")
 def test_compiled_code_that_borrows_a_weight_is_right(device):
     model, resident, x = twins(Stack, device)
     offload(model, device)
@@ -363,13 +381,21 @@ def test_a_scripted_layer_is_right_and_so_is_a_trace(device):
     assert torch.equal(torch.jit.trace(model[0], x)(x), resident[0](x))
 
 
-def test_no_weights_linger_in_autocast(device):
+@pytest.mark.parametrize("is_enabled", [True, False])
+def test_no_weights_linger_in_autocast(device, is_enabled):
+    """A layer may turn it on by itself, and the cache then lasts as long as the outer block."""
     model, _, x = twins(Stack, device)
     _, caches = offload(model, device), []
     model.layers[0].up.register_forward_hook(lambda *_: caches.append(torch.is_autocast_cache_enabled()))
-    with torch.autocast(device):
+    with torch.autocast(device, enabled=is_enabled):
         model(x)
         assert caches == [False] and torch.is_autocast_cache_enabled()
+    torch.set_autocast_enabled(device, is_enabled)
+    try:
+        model(x)
+    finally:
+        torch.set_autocast_enabled(device, False), torch.clear_autocast_cache()
+    assert caches[1:] == [not is_enabled]
 
 
 def test_dropping_the_model_frees_its_memory_without_the_collector(device):

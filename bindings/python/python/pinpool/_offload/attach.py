@@ -2,6 +2,7 @@
 
 import functools
 import math
+import operator
 import sys
 import weakref
 from collections import Counter
@@ -98,8 +99,10 @@ class Call(modules.Interceptor):
                 visit.first_node = private.next_node()
                 visit.users = {bundle: bundle.users() for bundle in stage.bundles}
             # Autocast would keep a converted copy of each trainable weight. Gradients are summed through
-            # those.
-            elif any(top.requires_grad for bundle in stage.bundles for top in bundle.tops):
+            # those. A compiled layer needs another graph for this, so it is done only where it matters.
+            elif _is_in_autocast(streamer.link.device) and any(
+                top.requires_grad for bundle in stage.bundles for top in bundle.tops
+            ):
                 torch.set_autocast_cache_enabled(False)
 
     def follow(self, visits: list[Visit], result: Any, args: Any, kwargs: dict[str, Any]) -> None:
@@ -181,6 +184,14 @@ class _Backward:
                         if torch.is_grad_enabled() or any(top.requires_grad for top in bundle.tops):
                             plainly(functools.partial(streamer.make_plain, bundle))
                     plainly(lambda: streamer.hold_for_backward(stage))
+
+
+def _is_in_autocast(device: torch.device) -> bool:
+    """Whether its cache would outlast a layer's call, which it does in any block, even one that is off."""
+    # Only these tell the depth. No Python runs between them, so Ctrl-C cannot leave it raised.
+    steps = torch.autocast_increment_nesting, torch.autocast_decrement_nesting
+    _, depth = map(operator.methodcaller("__call__"), steps)
+    return depth > 0 or torch.is_autocast_enabled(device.type)
 
 
 def _nodes(values: Any) -> set[Any]:
