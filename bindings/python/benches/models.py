@@ -9,6 +9,7 @@ import argparse
 import importlib
 import mmap
 import os
+import re
 import shutil
 import statistics
 import tempfile
@@ -49,7 +50,9 @@ def llama(kind: str, layers: int, words: int) -> tuple[Any, int]:
 
 
 def host_used() -> int:
-    return int(psutil.virtual_memory().total - psutil.virtual_memory().available)
+    """Linux keeps freed pages on a list for each core, hundreds of MB in all, and counts them as used."""
+    memory, listed = psutil.virtual_memory(), re.findall(r"count: +(\d+)", Path("/proc/zoneinfo").read_text())
+    return int(memory.total - memory.available) - sum(map(int, listed)) * mmap.PAGESIZE
 
 
 def moves(folder: Path) -> None:
